@@ -1,0 +1,1 @@
+"""Byzantine-fault-tolerant state machine replication that never stops to be reconfigured."""

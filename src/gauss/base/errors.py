@@ -1,0 +1,57 @@
+"""Every error that Gauss raises on purpose. Each message names the cause and, where there is one, the remedy."""
+
+
+class GaussError(Exception):
+    """The base of all errors from Gauss."""
+
+
+class Invalid(GaussError):
+    """A setting, file, argument or proposed configuration cannot be used. Nothing was changed."""
+
+
+class Denied(GaussError):
+    """The key is not allowed to do this."""
+
+
+class Unavailable(GaussError):
+    """Too few validators answered in time. Nothing was changed."""
+
+
+class OutcomeUnknown(GaussError):
+    """A write was sent and may or may not have run. Pass `request_id` to `outcome` to settle it."""
+
+    def __init__(self, message: str, request_id: str) -> None:
+        super().__init__(message)
+        self.request_id = request_id
+
+
+class Rejected(GaussError):
+    """Raised by a command to refuse a call. Its writes are undone and the caller gets the same error."""
+
+
+class CommandFailed(GaussError):
+    """A command raised something other than `Rejected`. Its writes were undone."""
+
+
+class QuotaExceeded(GaussError):
+    """The state is at its quota: it may be read and made smaller, but not larger."""
+
+
+class Pruned(GaussError):
+    """The history that was asked for is no longer kept."""
+
+
+class Unverified(GaussError):
+    """A proof does not hold: a link, receipt, checkpoint or backup is forged, damaged or from another cluster."""
+
+
+class MissingCode(GaussError):
+    """The application or engine that a configuration names is not installed here."""
+
+
+class StoreError(GaussError):
+    """A node's store cannot be read or written. The node stops."""
+
+
+class Malformed(GaussError):
+    """Bytes from outside do not decode. They cost their sender its connection and nothing else."""

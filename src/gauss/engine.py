@@ -1,0 +1,275 @@
+"""The engine contract: all that a consensus protocol must do to run under Gauss, and all that it may use.
+
+An engine orders entry ids and does nothing else. It does no I/O, reads no clock and draws no randomness except
+through its `Host`. It is published under the entry point group `gauss.engines`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from random import Random
+from typing import ClassVar, Protocol
+
+from gauss.base.codec import Record, decoder, encode
+from gauss.base.crypto import Crypto, Group, Signer, digest, exchange_secret
+from gauss.base.errors import Invalid, Malformed, MissingCode
+from gauss.model.configuration import Configuration, FaultModel, Member, least_quorum
+from gauss.model.history import Commit, Post, Transition
+
+__all__ = [
+    "Commit",
+    "Configuration",
+    "Durable",
+    "Engine",
+    "FaultModel",
+    "Founder",
+    "Group",
+    "Host",
+    "Invalid",
+    "Malformed",
+    "Member",
+    "Post",
+    "Record",
+    "Setting",
+    "Start",
+    "Transition",
+    "decoder",
+    "digest",
+    "encode",
+]
+
+
+class Host(Protocol):
+    """The node, as one engine instance sees it."""
+
+    @property
+    def key(self) -> bytes:
+        """This member's public key."""
+
+    @property
+    def random(self) -> Random:
+        """For jitter, not for secrets."""
+
+    @property
+    def group(self) -> Group: ...
+
+    def now(self) -> float:
+        """Seconds on a clock that never jumps, for timeouts."""
+
+    def time(self) -> int:
+        """Milliseconds since 1970 by this member's own clock, for commit times."""
+
+    def send(self, peers: Iterable[bytes], message: bytes) -> None:
+        """Send to other members once everything persisted so far is on disk. Messages can be lost or reordered.
+
+        The receiver learns the true sender. This member's own key is skipped. A message is at most 4 MiB.
+        """
+
+    def connected(self, peer: bytes) -> bool: ...
+
+    def persist(self, record: bytes) -> None:
+        """Store a record. Nothing that is sent or committed from now on leaves the node before it is on disk."""
+
+    def commit(self, commit: Commit) -> None:
+        """Hand over the next commit. A correct member must hold each of its entries."""
+
+    def has_work(self) -> bool:
+        """Whether this node waits for a commit. While nobody does, an engine must fall silent."""
+
+    def propose(
+        self,
+        exclude: Container[bytes],
+        max_entries: int,
+        max_bytes: int,
+        want: Callable[[int, float], bool] | None = None,
+    ) -> tuple[bytes, ...]:
+        """Take the ids of waiting entries, oldest first, and hold them. Every correct member can come to hold them.
+
+        An entry keeps being offered until it is committed, so `exclude` those already on their way. One entry may
+        exceed `max_bytes`. Clients send to all members: `want(lane, seconds waited)` lets members share the work,
+        and entries that must stay in order have the same lane. Committing an entry twice does no harm.
+        """
+
+    def hold(self, entries: Collection[bytes], source: bytes, max_bytes: int) -> bool:
+        """Whether these entries are authentic, within `max_bytes` (or only one), and stored as if by `persist`.
+
+        Missing ones are fetched from `source`; ask again in a later `step`. Ask only before vouching for entries,
+        never before accepting what a quorum has vouched for.
+        """
+
+    def sign(self, kind: bytes, data: bytes) -> bytes:
+        """Sign for this cluster, this instance and this kind of statement."""
+
+    def verify(self, key: bytes, kind: bytes, data: bytes, signature: bytes) -> bool: ...
+
+    def secret(self, label: bytes) -> bytes:
+        """64 bytes that only this member can compute, the same after a restart."""
+
+    def exchange_secret(self) -> int:
+        """The logarithm of this member's `Member.exchange`."""
+
+    def check_issue(self, evidence: bytes, current: Configuration) -> Transition | None:
+        """The transition out of `current` that the evidence proves was issued, if it does."""
+
+    def accuse(self, key: bytes, kind: bytes, first: tuple[bytes, bytes], second: tuple[bytes, bytes]) -> None:
+        """Keep two statements, each as (data, signature), that no correct member would both sign."""
+
+    def count(self, event: str) -> None:
+        """Count a notable path, for metrics and for the simulator's coverage."""
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where an instance starts, or starts again."""
+
+    config: Configuration
+    """The one in force after `last`."""
+    setup: Sequence[Post] = ()
+    last: Commit | None = None
+    """The last commit that the node has applied. The engine may have handed over later ones before a crash."""
+    records: Sequence[bytes] = ()
+    """The newest `Durable.records`, then all that was persisted since. Empty if this member has never taken part."""
+    transition: Transition | None = None
+    """A seamless change that is issued and not sealed at `last`. This member may be its joiner."""
+
+
+@dataclass(frozen=True)
+class Durable:
+    """What must outlive the pruning of all earlier records."""
+
+    records: Sequence[bytes]
+    entries: Collection[bytes] = ()
+    """Held entries that may yet be committed."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    default: int
+    least: int
+    most: int
+    meaning: str
+
+
+@dataclass(frozen=True)
+class Founder:
+    """A member of a coming configuration, during its set-up."""
+
+    config: Configuration
+    key: bytes
+    group: Group
+    secret: Callable[[bytes], bytes] = field(repr=False)
+    exchange_secret: int = field(repr=False)
+
+
+class Engine(ABC):
+    """One member's part in one instance of a consensus protocol.
+
+    The node calls `receive` for each message that has arrived and then `step` once.
+    """
+
+    tolerates: ClassVar[FaultModel]
+    settings: ClassVar[Mapping[str, Setting]] = {}
+    seamless: ClassVar[bool] = False
+    """Whether it can add or remove one member inside an epoch: see `issue`, `Commit.may_issue` and `Commit.sealed`."""
+
+    @abstractmethod
+    def __init__(self, host: Host, start: Start) -> None: ...
+
+    @abstractmethod
+    def receive(self, sender: bytes, message: bytes) -> None:
+        """Take a message from any node, member or not. Raise `Malformed` for what no correct node sends."""
+
+    @abstractmethod
+    def step(self) -> float | None:
+        """Do all that can be done now. Return the `Host.now` at which to be called again, if nothing happens first."""
+
+    @abstractmethod
+    def skip(self, commit: Commit, config: Configuration, setup: Sequence[Post]) -> None:
+        """Carry on after a commit that the node learned from its peers, under the configuration then in force.
+
+        It is later than all that this engine has handed over, by any distance. So an engine need keep only recent
+        history: once f+1 correct members have a commit, the others get it this way.
+        """
+
+    @abstractmethod
+    def durable(self) -> Durable:
+        """Sum up the records so far. A later `Start.last` is at least the last commit that the node has applied."""
+
+    def reconnected(self, peer: bytes) -> None:  # noqa: B027
+        """A connection to `peer` has opened. Whatever was sent to it before may be lost."""
+
+    def issue(self, transition: Transition, evidence: bytes) -> None:
+        """Begin a seamless change. It may be told more than once, and may have learned of it from a peer."""
+        raise NotImplementedError
+
+    def inspect(self) -> bytes:
+        """A view of its insides for tools, in a format of its own."""
+        return b""
+
+    @classmethod
+    def default_quorum(cls, total: int, faults: int) -> int:
+        return least_quorum(total, faults, cls.tolerates)
+
+    @classmethod
+    def check(cls, config: Configuration) -> None:  # noqa: B027
+        """Raise `Invalid`, with the arithmetic, for a configuration that is safe in general but not for this engine."""
+
+    @classmethod
+    def set_up(cls, founder: Founder, posts: Sequence[Post]) -> tuple[Sequence[bytes], bool]:
+        """Given the posts ordered so far: what this member has to post, and whether the engine can start.
+
+        It is a pure function, and posts that the log already has are not sent again. Once it can start, further
+        posts must make no difference to the engine.
+        """
+        return (), True
+
+    @classmethod
+    def setting(cls, config: Configuration, name: str) -> int:
+        return dict(config.settings).get(name, cls.settings[name].default)
+
+
+def find_engine(name: str) -> type[Engine]:
+    from importlib.metadata import entry_points  # Slow to import, and clients never need it.
+
+    installed = entry_points(group="gauss.engines")
+    if name not in installed.names:
+        raise MissingCode(f"the engine {name!r} is not installed; there are {', '.join(sorted(installed.names))}")
+    try:
+        engine: type[Engine] = installed[name].load()
+    except Exception as error:
+        raise MissingCode(f"the engine {name!r} does not load: {error}") from error
+    return engine
+
+
+def check_configuration(engine: type[Engine], config: Configuration, crypto: Crypto) -> None:
+    """Raise `Invalid` unless `engine` can run `config`."""
+    config.check(crypto)
+    if config.tolerates != engine.tolerates:
+        raise Invalid(f"{config.engine} tolerates {engine.tolerates} faults, not {config.tolerates} ones")
+    for name, value in config.settings:
+        if (setting := engine.settings.get(name)) is None:
+            raise Invalid(f"{config.engine} has no setting {name!r}; it has {', '.join(engine.settings) or 'none'}")
+        if not setting.least <= value <= setting.most:
+            raise Invalid(f"{name} must be from {setting.least} to {setting.most}, not {value}")
+    engine.check(config)
+
+
+def founder(config: Configuration, signer: Signer, crypto: Crypto) -> Founder:
+    return Founder(config, signer.key, crypto.group, signer.secret, exchange_secret(signer, crypto.group))
+
+
+def set_up_together(
+    engine: type[Engine], config: Configuration, signers: Sequence[Signer], crypto: Crypto
+) -> tuple[Post, ...]:
+    """Run the set-up of a genesis in one process that holds every member's key."""
+    posts: dict[Post, None] = {}
+    while True:
+        known, finished = len(posts), True
+        for signer in signers:
+            wanted, can_start = engine.set_up(founder(config, signer, crypto), tuple(posts))
+            posts.update(dict.fromkeys(Post(signer.key, data) for data in wanted))
+            finished &= can_start
+        if finished:
+            return tuple(posts)
+        if len(posts) == known:
+            raise Invalid(f"the set-up of {config.engine} cannot finish with these members")

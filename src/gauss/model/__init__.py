@@ -1,0 +1,1 @@
+"""The plain values that nodes and clients sign, store and exchange."""

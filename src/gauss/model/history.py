@@ -1,0 +1,107 @@
+"""The replicated history: commits, the headers that sum them up, and the certificates on headers."""
+
+import enum
+
+from gauss.base.codec import Count, Digest, Key, Record, Signature, encode
+from gauss.base.crypto import digest
+from gauss.model.configuration import Configuration
+
+Signatures = tuple[tuple[Key, Signature], ...]
+
+# The purposes that validators sign for: the digest of a header, and that of a manifest.
+HEADER = b"header"
+CHECKPOINT = b"checkpoint"
+
+
+class Commit(Record, frozen=True):
+    """One step of an engine's output. Every field is the same on every correct member."""
+
+    index: Count
+    """From 1 in each instance, with no gaps."""
+    time: Count
+    """Milliseconds since 1970. Faulty members must not be able to push it ahead."""
+    entries: tuple[Digest, ...]
+    resume: bytes
+    """All that a member needs, beside its own records, to carry on from here."""
+    may_issue: Count = 0
+    """If not 0, a prepared seamless change is issued here, with this as its `Transition.start`."""
+    sealed: bool = False
+    """The issued change is complete: this commit is the old configuration's last."""
+
+
+class Post(Record, frozen=True):
+    """One message of an engine's set-up, ordered in the log before that engine starts."""
+
+    author: Key
+    data: bytes
+
+
+class Transition(Record, frozen=True):
+    """An issued change of members inside an epoch."""
+
+    config: Configuration
+    setup: tuple[Post, ...]
+    start: Count
+
+
+class Header(Record, frozen=True):
+    height: Count
+    config: Count
+    position: Count
+    time: Count
+    previous: Digest
+    commit: Digest
+    results: Digest
+    """A Merkle root with a leaf for each batch that ran."""
+    state: Digest
+    """The running digest of every command, its result and its writes. It moves only with `position`."""
+    control: Digest
+    issues: Digest | None = None
+    """The `Transition` that this header issues."""
+    successor: Digest | None = None
+    """The next configuration, if this header ends its own."""
+
+    def digest(self) -> bytes:
+        return digest(encode(self))
+
+
+class Fate(enum.IntEnum):
+    """What the sanitizer and the executor made of an entry of the inner log."""
+
+    EXECUTED = 0
+    CONTROL = 1
+    DROPPED = 2
+    """Past the boundary."""
+    REPEATED = 3
+    EARLY = 4
+    """Ahead of its session's turn. It is proposed again."""
+    REFUSED = 5
+    """Malformed, or its key or session is not valid."""
+
+
+class Step(Record, frozen=True):
+    """One height, as a node stores and serves it. Only the header and the commit are vouched for."""
+
+    header: Header
+    commit: Commit
+    fates: bytes
+    """A `Fate` for each entry."""
+    leaves: tuple[Digest, ...]
+    late: tuple[Commit, ...] = ()
+    """What the previous epoch's engine committed after its boundary, as this node saw it since the last step."""
+
+
+class Link(Record, frozen=True):
+    """A quorum's signatures on the header that ends a configuration: the handover certificate."""
+
+    header: Header
+    config: Configuration
+    signatures: Signatures
+
+
+class Issue(Record, frozen=True):
+    """A quorum's signatures on the header that issues a transition."""
+
+    header: Header
+    transition: Transition
+    signatures: Signatures

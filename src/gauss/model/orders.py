@@ -1,0 +1,79 @@
+"""The bodies of control entries."""
+
+from typing import Annotated
+
+import msgspec
+
+from gauss.base import limits
+from gauss.base.codec import Count, Digest, Id, Key, Record, Signature, decoder
+from gauss.model.access import Grant, Operator
+from gauss.model.configuration import Configuration, Member
+from gauss.model.history import Link
+
+ORDER = b"order"
+"""The purpose under which operators sign the digest of an encoded `Order`."""
+
+
+class EpochChange(Record, frozen=True, tag=1):
+    """Replace the configuration: by handover if the next one has a new epoch, else seamlessly."""
+
+    config: Configuration
+
+
+class Abort(Record, frozen=True, tag=2):
+    attempt: Id
+
+
+class Amend(Record, frozen=True, tag=3):
+    """Change access. Removals, by name, come before additions, so one order can rotate a key."""
+
+    grant: tuple[Grant, ...] = ()
+    revoke: tuple[str, ...] = ()
+    add_operators: tuple[Operator, ...] = ()
+    remove_operators: tuple[str, ...] = ()
+    approvals: Count | None = None
+    add_followers: tuple[Member, ...] = ()
+    remove_followers: tuple[str, ...] = ()
+    move: tuple[tuple[str, str], ...] = ()
+    """Validators' names and their new addresses."""
+
+
+class Order(Record, frozen=True):
+    id: Id
+    """Used once."""
+    base: Digest
+    """The configuration that it was written for."""
+    deadline: Count
+    action: EpochChange | Abort | Amend
+
+
+class Approved(Record, frozen=True, tag=1):
+    order: bytes
+    approvals: Annotated[tuple[tuple[Key, Signature], ...], msgspec.Meta(max_length=limits.MAX_MEMBERS)]
+
+
+class Setup(Record, frozen=True, tag=2):
+    attempt: Id
+    data: bytes
+
+
+class Ready(Record, frozen=True, tag=3):
+    attempt: Id
+
+
+class Done(Record, frozen=True, tag=4):
+    """The Done messages of a quorum of the old configuration."""
+
+    link: Link
+
+
+class Tick(Record, frozen=True, tag=5):
+    """Does nothing but cause a commit, whose time lets deadlines pass."""
+
+    time: Count
+
+
+Control = Approved | Setup | Ready | Done | Tick
+
+decode_control = decoder(Control)
+decode_order = decoder(Order)

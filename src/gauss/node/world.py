@@ -1,0 +1,52 @@
+"""All that a node uses of the world. The runtime supplies the real thing, and the simulator its own."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import Protocol
+
+from gauss.base import limits
+from gauss.base.crypto import Crypto, Signer
+from gauss.engine import Engine
+from gauss.execution.app import App
+from gauss.model.configuration import AppPin
+from gauss.storage.disk import Disk
+
+
+class Network(Protocol):
+    """Authenticated, ordered connections, each known by a number. No method calls back into the node."""
+
+    def dial(self, peers: Mapping[bytes, Sequence[str]]) -> None:
+        """Keep a connection open to each of these keys, at any of its addresses, and stop dialling all others."""
+
+    def send(self, connection: int, messages: Sequence[bytes]) -> None: ...
+
+    def backlog(self, connection: int) -> int:
+        """The bytes that were sent and have not left yet."""
+
+    def pause(self, connection: int, paused: bool) -> None:
+        """Stop or resume reading. Messages that were read already may still be delivered."""
+
+    def close(self, connection: int) -> None:
+        """Close it once what was sent has left, or has had a moment to."""
+
+
+@dataclass(frozen=True)
+class World:
+    signer: Signer
+    crypto: Crypto
+    disk: Disk
+    network: Network
+    now: Callable[[], float]
+    """Seconds on a clock that never jumps."""
+    time: Callable[[], int]
+    """Milliseconds since 1970."""
+    random: Random
+    load_engine: Callable[[str], type[Engine]]
+    load_app: Callable[[AppPin], type[App]]
+    """Both raise `MissingCode`."""
+    facts: Callable[[], dict[str, str | int | float]] = dict
+    keep_heights: int | None = 0
+    """How much history to keep beyond what recovery needs. None keeps all."""
+    checkpoint_bytes: int = 64 * limits.MIB
+    """The least log between checkpoints. It must be the same on every node; only tests change it."""

@@ -1,0 +1,298 @@
+"""Every message that crosses an open connection. The handshake and the framing are in `gauss.net`."""
+
+import enum
+from typing import Annotated
+
+import msgspec
+
+from gauss.base.codec import Count, Digest, Id, Key, Record, Signature, decoder
+from gauss.model.batches import Event
+from gauss.model.checkpoints import Certificate
+from gauss.model.configuration import AppPin, Member
+from gauss.model.control import ControlState
+from gauss.model.history import Header, Link, Step
+
+MAX_IDS = 1024
+MAX_LINKS = 64
+
+Ids = Annotated[tuple[Digest, ...], msgspec.Meta(max_length=MAX_IDS)]
+
+
+# Between anyone and a node.
+
+
+class Submit(Record, frozen=True, tag=1):
+    entry: bytes
+
+
+class Reason(enum.IntEnum):
+    DENIED = 1
+    INVALID = 2
+    BUSY = 3
+    PRUNED = 4
+
+
+class Refused(Record, frozen=True, tag=2):
+    """One node's word only. `about` is an entry's id, a request's id, or empty for the connection itself."""
+
+    about: bytes
+    reason: Reason
+    detail: str
+
+
+class WantLinks(Record, frozen=True, tag=3):
+    after: Count
+
+
+class Links(Record, frozen=True, tag=4):
+    """Sent on request, and unasked (with at most the newest link) on connecting and whenever any of it changes."""
+
+    newest: Count
+    """The newest configuration that the sender can prove."""
+    links: Annotated[tuple[Link, ...], msgspec.Meta(max_length=MAX_LINKS)]
+    hints: tuple[Member, ...]
+    """Where the sender believes that the present and coming validators are. Good for dialling, and nothing else."""
+    time: Count
+    """The sender's clock."""
+
+
+# Between nodes.
+
+
+class EngineMessage(Record, frozen=True, tag=10):
+    instance: Id
+    data: bytes
+
+
+class Offer(Record, frozen=True, tag=11):
+    """Entries that have waited too long here."""
+
+    entries: Ids
+
+
+class Want(Record, frozen=True, tag=12):
+    entries: Ids
+
+
+class Endorse(Record, frozen=True, tag=13):
+    """A signature on a header that issues a transition or ends a configuration. The latter is the paper's Done."""
+
+    config: Count
+    ends: bool
+    header: Digest
+    signature: Signature
+
+
+class Frontier(Record, frozen=True, tag=14):
+    """How far the sender has come."""
+
+    height: Count
+    linked: Count
+    """How many links its log holds."""
+
+
+# The history: for members, approved joiners, followers and operators.
+
+
+class Vouch(Record, frozen=True, tag=20):
+    """The digests of the sender's headers from height `first` on, and its signature on the last."""
+
+    first: Count
+    headers: Annotated[tuple[Digest, ...], msgspec.Meta(min_length=1, max_length=MAX_IDS)]
+    signature: Signature
+
+
+class Follow(Record, frozen=True, tag=21):
+    """Asks for `Vouch` on the heights after `after`, present and future; with `bodies`, also `Feed` and `Bodies`.
+
+    The sender stays a bounded distance ahead of the last `Followed`. If it no longer has those heights it answers
+    with `Checkpoints`.
+    """
+
+    after: Count
+    bodies: bool
+
+
+class Followed(Record, frozen=True, tag=22):
+    height: Count
+
+
+class Unfollow(Record, frozen=True, tag=23):
+    pass
+
+
+class Feed(Record, frozen=True, tag=24):
+    step: Step
+
+
+class Bodies(Record, frozen=True, tag=25):
+    """The next entries of the last `Feed`, in its commit's order."""
+
+    entries: tuple[bytes, ...]
+
+
+class WantCheckpoints(Record, frozen=True, tag=26):
+    pass
+
+
+class Checkpoints(Record, frozen=True, tag=27):
+    certificates: Annotated[tuple[Certificate, ...], msgspec.Meta(max_length=16)]
+    """Oldest first. Each has the sender's signature, and those of others that it has collected."""
+    floor: Count
+    """The sender has every step above this height."""
+    height: Count
+
+
+class WantPart(Record, frozen=True, tag=28):
+    height: Count
+    index: Count | None
+    """None for the manifest."""
+
+
+class Part(Record, frozen=True, tag=29):
+    height: Count
+    index: Count | None
+    data: bytes | None
+    """None if the sender does not have it."""
+
+
+# Between a client and a node.
+
+
+class Attach(Record, frozen=True, tag=40):
+    """Send this session's replies here. Submitting a batch does the same."""
+
+    session: Id
+
+
+class Reply(Record, frozen=True, tag=41):
+    """Sent when a batch runs, and again whenever it is submitted after that."""
+
+    entry: Digest
+    """The id of the batch."""
+    config: Count
+    height: Count
+    """Where it ran. For a batch that did not run (its session has expired), both are 0."""
+    results: bytes
+    notes: dict[int, str]
+    """The text of exceptions, by call. It may differ between nodes, and is not vouched for."""
+
+
+class WantProof(Record, frozen=True, tag=42):
+    id: Count
+    height: Count
+    leaf: Digest
+
+
+class Proof(Record, frozen=True, tag=43):
+    id: Count
+    header: Header | None
+    """None if the sender does not have that leaf at that height."""
+    path: tuple[tuple[bool, Digest], ...]
+    signature: bytes
+
+
+class Watch(Record, frozen=True, tag=44):
+    """Asks for the events whose topic has this prefix, from (`position`, `index`) on. It replaces one with its id."""
+
+    id: Count
+    prefix: str
+    position: Count
+    index: Count
+
+
+class Unwatch(Record, frozen=True, tag=45):
+    id: Count
+
+
+class Events(Record, frozen=True, tag=46):
+    id: Count
+    config: Count
+    height: Count
+    """The sender's, as it sends."""
+    events: tuple[Event, ...]
+    """The next that match, with none left out."""
+    through: Count
+    """No other event at or below this position matches."""
+
+
+class WatchEnded(Record, frozen=True, tag=47):
+    id: Count
+    reason: Reason
+    detail: str
+
+
+class Inspect(Record, frozen=True, tag=48):
+    id: Count
+    engine: bool = False
+    """Also wants the engine's view of itself. For operators."""
+
+
+class Evidence(Record, frozen=True):
+    """Two signed statements that no correct member would both make."""
+
+    key: Key
+    purpose: bytes
+    first: tuple[bytes, Signature]
+    second: tuple[bytes, Signature]
+
+
+class Report(Record, frozen=True, tag=49):
+    """One node's word about itself."""
+
+    id: Count
+    header: Header
+    control: ControlState
+    """Without set-up posts; for a key that is not an operator's, without other clients too."""
+    app: AppPin
+    """The one that runs. It differs from the configuration's after a migration failed."""
+    upgrade_error: str
+    state_bytes: Count
+    pending: Count
+    checkpoint: Count
+    floor: Count
+    connected: tuple[Key, ...]
+    time: Count
+    halted: str
+    """Why it has stopped executing, if it has."""
+    obstacle: str
+    """Why it has not sent Ready, if it should."""
+    evidence: tuple[Evidence, ...]
+    facts: dict[str, str | int | float]
+    """What the process adds: its version, free disk space and the like."""
+    engine: bytes
+
+
+Message = (
+    Submit
+    | Refused
+    | WantLinks
+    | Links
+    | EngineMessage
+    | Offer
+    | Want
+    | Endorse
+    | Frontier
+    | Vouch
+    | Follow
+    | Followed
+    | Unfollow
+    | Feed
+    | Bodies
+    | WantCheckpoints
+    | Checkpoints
+    | WantPart
+    | Part
+    | Attach
+    | Reply
+    | WantProof
+    | Proof
+    | Watch
+    | Unwatch
+    | Events
+    | WatchEnded
+    | Inspect
+    | Report
+)
+
+decode_message = decoder(Message)
