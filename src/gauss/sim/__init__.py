@@ -1,0 +1,1 @@
+"""The deterministic simulator: the real node code on a simulated network, disk and clock."""
