@@ -1,0 +1,327 @@
+"""Turns calls into batches, keeps each batch open until f+1 validators agree on it, and ends its calls."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from math import inf
+from random import Random
+
+from msgspec import Raw
+
+from gauss.base import limits
+from gauss.base.codec import encode
+from gauss.base.crypto import Signer, digest
+from gauss.base.errors import Denied, GaussError, Invalid, Malformed, OutcomeUnknown, Unavailable
+from gauss.client.core.calls import Ran, Request, RequestId, Waiter, error_for
+from gauss.client.core.roster import Network, Peer, Roster
+from gauss.model.batches import Batch, Failure, Fault, decode_results
+from gauss.model.entries import BATCH, seal
+from gauss.wire import Attach, Reason, Refused, Reply, Submit
+
+MAX_CALL_BYTES = limits.MAX_ENTRY_BYTES - limits.KIB
+"""Leaves room for the batch around it."""
+FULL_BATCH_BYTES = 256 * limits.KIB
+FEW_BATCHES = 3
+"""While this many are open, calls gather until they fill a batch."""
+WINDOW_BYTES = limits.MAX_PENDING_BYTES_PER_SENDER // 2
+SESSION_SECONDS = limits.SESSION_LIFETIME_MS / 1000 / 4
+"""How long a session takes new batches. The rest of its life is for asking about their outcome."""
+FIRST_RESEND = 0.5
+LAST_RESEND = 4.0
+CLOCK_PATIENCE = 0.25
+"""How long to wait for a quorum's clocks before opening a session on f+1."""
+SWEEP_GRAIN = 0.02
+
+
+@dataclass(slots=True)
+class Session:
+    id: bytes
+    retires: float
+    sequence: int = 0
+    open: dict[int, "Flight"] = field(default_factory=dict)
+    """By sequence number, ascending."""
+    keep: set[int] = field(default_factory=set)
+    """Batches, not acknowledged yet, with a write whose caller was left with its id."""
+
+    def acknowledged(self) -> int:
+        return next(iter(self.open), self.sequence)
+
+
+@dataclass(slots=True)
+class Flight:
+    """An open batch."""
+
+    id: bytes
+    session: Session
+    sequence: int
+    requests: list[Request]
+    entry: bytes
+    replies: dict[bytes, Reply] = field(default_factory=dict)
+    refusals: dict[bytes, Refused] = field(default_factory=dict)
+    tracked: bool = True
+    """Had it run, a validator would have told us before it refused our key."""
+
+    def wanted(self) -> bool:
+        return not all(request.waiter.done() for request in self.requests)
+
+
+class Batcher:
+    """Ctrl-C may land between any two function calls here. So a request changes lists with no call in between, and
+    everything else can safely be done twice.
+    """
+
+    def __init__(self, roster: Roster, signer: Signer, network: Network, now: Callable[[], float], random: Random):
+        self.queue: list[Request] = []
+        self.queued_bytes = 0
+        self.sweep_at = inf
+        self.flights: dict[bytes, Flight] = {}
+        self._roster = roster
+        self._chain = roster.chain
+        self._signer = signer
+        self._network = network
+        self._now = now
+        self._random = random
+        self._session: Session | None = None
+        self._open_bytes = 0
+        self._resend_at = inf
+        self._resend_after = FIRST_RESEND
+        self._settle_at = inf
+
+    def step(self, now: float) -> float:
+        if now >= self.sweep_at:
+            self._sweep(now)
+        if now >= self._resend_at:
+            self._resend(now)
+        if self.queue and self._roster.enough:
+            self._send(now)
+        return min(self.sweep_at, self._resend_at, self._settle_at if self._settle_at > now else inf)
+
+    def greet(self, peer: Peer) -> None:
+        """Have a node that may soon be a validator send us the replies of our sessions."""
+        sessions = [flight.session for flight in self.flights.values()] + [self._session]
+        ids = dict.fromkeys(session.id for session in sessions if session)
+        if ids:
+            self._network.send(peer.connection, [encode(Attach(session)) for session in ids])
+
+    def repeat(self, peers: Iterable[Peer]) -> None:
+        """Send every open batch to these validators, in order."""
+        if not self.flights:
+            return
+        messages = [encode(Submit(flight.entry)) for flight in self.flights.values()]
+        for peer in peers:
+            if self._network.backlog(peer.connection) < WINDOW_BYTES:
+                self._network.send(peer.connection, messages)
+
+    def lose_track(self) -> None:
+        for flight in self.flights.values():
+            flight.tracked = False
+
+    def on_reply(self, flight: Flight, key: bytes, reply: Reply) -> None:
+        flight.replies[key] = reply
+        self._tally(flight, reply)
+
+    def recount(self) -> None:
+        """Replies that were held for a configuration that we could not prove may count now."""
+        for flight in list(self.flights.values()):
+            for reply in list(flight.replies.values()):
+                if flight.id in self.flights:
+                    self._tally(flight, reply)
+
+    def on_refused(self, flight: Flight, key: bytes, refusal: Refused) -> None:
+        if refusal.reason not in (Reason.DENIED, Reason.INVALID):
+            return
+        flight.refusals[key] = refusal
+        flight.tracked &= not flight.replies
+        if self._chain.newest.overrules({k for k, other in flight.refusals.items() if other.reason == refusal.reason}):
+            fault = Fault.DENIED if refusal.reason is Reason.DENIED else Fault.INVALID
+            self._turn_down(flight, Failure(fault, refusal.detail))
+
+    def fail(self, error: GaussError) -> None:
+        """End every call: with this error if it cannot have changed anything."""
+        for flight in list(self.flights.values()):
+            for index, request in enumerate(flight.requests):
+                if not request.waiter.done():
+                    request.waiter.set_exception(self._doubt(flight, index, error))
+            self._close(flight)
+        self._session = None
+        for request in self.queue:
+            if not request.waiter.done():
+                request.waiter.set_exception(type(error)(*error.args))
+        self.queue, self.queued_bytes = [], 0
+
+    def request_id(self, waiter: Waiter) -> str | None:
+        """The id of this waiter's write if it has been sent, in which case its result is kept for `outcome`."""
+        for flight in self.flights.values():
+            for index, request in enumerate(flight.requests):
+                if request.waiter is waiter and request.write:
+                    return self._name(flight, index)
+        return None
+
+    def _send(self, now: float) -> None:
+        session = self._session
+        if (session is None or now >= session.retires) and (session := self._open_session(now)) is None:
+            return
+        while self.queue and (
+            len(self.flights) < FEW_BATCHES
+            or self.queued_bytes >= FULL_BATCH_BYTES
+            or len(self.queue) >= limits.MAX_BATCH_CALLS
+        ):
+            acknowledged = session.acknowledged()
+            if session.sequence - acknowledged >= limits.SESSION_WINDOW or self._open_bytes >= WINDOW_BYTES:
+                return
+            if flight := self._seal(session, acknowledged):
+                message = [encode(Submit(flight.entry))]
+                for peer in self._roster.validators:
+                    # A validator that has stopped reading gets what is still open once it has caught up.
+                    if self._network.backlog(peer.connection) < 2 * WINDOW_BYTES:
+                        self._network.send(peer.connection, message)
+                if self._resend_at == inf:
+                    self._resend_at = now + self._resend_after
+
+    def _open_session(self, now: float) -> Session | None:
+        if self._settle_at == inf:
+            self._settle_at = now + CLOCK_PATIENCE
+        time = self._roster.time(settle=now >= self._settle_at)
+        if time is None:
+            return None
+        self._settle_at = inf
+        self._session = Session(time.to_bytes(8, "big") + self._random.randbytes(8), now + SESSION_SECONDS)
+        for peer in self._roster.peers.values():
+            if peer.offset is not None:
+                self.greet(peer)
+        return self._session
+
+    def _seal(self, session: Session, acknowledged: int) -> Flight | None:
+        requests: list[Request] = []
+        taken = size = 0
+        for request in self.queue:
+            length = len(request.data)
+            if requests and (size + length > MAX_CALL_BYTES or request.decode is None):
+                break
+            taken += 1
+            size += length
+            if not request.waiter.done():
+                requests.append(request)
+                if size >= FULL_BATCH_BYTES or taken >= limits.MAX_BATCH_CALLS or request.decode is None:
+                    break
+        self.queued_bytes -= size
+        if not requests:
+            del self.queue[:taken]
+            return None
+        keep = tuple(sorted(number for number in session.keep if number < acknowledged)) if session.keep else ()
+        calls = b"".join([b"\xdc", len(requests).to_bytes(2, "big"), *[request.data for request in requests]])
+        body = encode(Batch(session.id, session.sequence, acknowledged, keep, Raw(calls)))
+        entry = seal(self._chain.notary, self._signer, BATCH, body)
+        flight = Flight(digest(entry), session, session.sequence, requests, entry)
+        self._open_bytes += len(entry)
+        del self.queue[:taken]
+        self.flights[flight.id] = session.open[session.sequence] = flight
+        session.sequence += 1
+        session.keep.difference_update(keep)
+        return flight
+
+    def _tally(self, flight: Flight, reply: Reply) -> None:
+        height, config, results = reply.height, reply.config, reply.results
+        agreeing = [
+            key
+            for key, other in flight.replies.items()
+            if other.height == height and other.config == config and other.results == results
+        ]
+        # A batch that did not run has no height, so only the present validators can speak for it.
+        if self._chain.vouched(config, height, agreeing) if height else self._chain.newest.vouches(agreeing):
+            self._finish(flight, reply, agreeing)
+
+    def _finish(self, flight: Flight, reply: Reply, agreeing: list[bytes]) -> None:
+        results = decode_results(reply.results)
+        failures = results.failures
+        if -1 in failures:
+            self._turn_down(flight, failures[-1])
+            return
+        again = []
+        for index, (request, value) in enumerate(zip(flight.requests, results.values, strict=False)):
+            waiter = request.waiter
+            if waiter.done():
+                continue
+            if failures and (failure := failures.get(index)):
+                if failure.fault is Fault.AGAIN:
+                    again.append(request)
+                else:
+                    notes = Counter(flight.replies[key].notes.get(index, "") for key in agreeing)
+                    waiter.set_exception(error_for(failure, notes.most_common(1)[0][0]))
+            elif request.decode is None:
+                waiter.set_result(Ran(flight.entry, reply.config, reply.height, reply.results))
+            else:
+                try:
+                    waiter.set_result(request.decode(value))
+                except Malformed as error:
+                    waiter.set_exception(Invalid(f"the call ran, but its result is not of the expected type: {error}"))
+        self._close(flight, again)
+
+    def _turn_down(self, flight: Flight, failure: Failure) -> None:
+        """The batch will not run now, and nor can those after it in its session."""
+        if flight.session is self._session:
+            self._session = None
+        expired = failure.fault is Fault.EXPIRED
+        error = Unavailable("its session has expired") if expired else error_for(failure)
+        again = []
+        for index, request in enumerate(flight.requests):
+            if request.waiter.done():
+                continue
+            if expired and not request.write:
+                again.append(request)
+            elif expired or (isinstance(error, Denied) and not flight.tracked):
+                request.waiter.set_exception(self._doubt(flight, index, error))
+            else:
+                request.waiter.set_exception(error_for(failure))
+        self._close(flight, again)
+
+    def _close(self, flight: Flight, again: list[Request] | None = None) -> None:
+        self._open_bytes -= len(flight.entry)
+        del self.flights[flight.id], flight.session.open[flight.sequence]
+        if again:
+            self.queue[:0] = again
+            self.queued_bytes += sum(len(request.data) for request in again)
+        self._resend_after = FIRST_RESEND
+        self._resend_at = self._now() + FIRST_RESEND if self.flights else inf
+
+    def _name(self, flight: Flight, index: int) -> str:
+        flight.session.keep.add(flight.sequence)
+        return RequestId(flight.session.id, flight.sequence, index).text(self._chain.notary.cluster, self._signer.key)
+
+    def _doubt(self, flight: Flight, index: int, error: GaussError) -> GaussError:
+        """What to tell the caller of a call that was sent and got no answer."""
+        if not flight.requests[index].write:
+            return type(error)(*error.args)
+        name = self._name(flight, index)
+        return OutcomeUnknown(
+            f"the write may or may not have run: {error}\nsettle it with `gauss outcome {name}`", name
+        )
+
+    def _sweep(self, now: float) -> None:
+        """Time out what is overdue. A batch stays open without its callers, since its session cannot go past it."""
+        error = Unavailable(self._roster.diagnosis())
+        soonest = inf
+        for flight in self.flights.values():
+            for index, request in enumerate(flight.requests):
+                if request.deadline > now:
+                    soonest = min(soonest, request.deadline)
+                elif not request.waiter.done():
+                    request.waiter.set_exception(self._doubt(flight, index, error))
+        for request in self.queue:
+            if request.deadline > now:
+                soonest = min(soonest, request.deadline)
+            elif not request.waiter.done():
+                request.waiter.set_exception(Unavailable(*error.args))
+        self.queue = [request for request in self.queue if not request.waiter.done()]
+        self.queued_bytes = sum(len(request.data) for request in self.queue)
+        self.sweep_at = max(soonest, now + SWEEP_GRAIN)
+
+    def _resend(self, now: float) -> None:
+        wanted = {flight.session.id for flight in self.flights.values() if flight.wanted()}
+        for flight in list(self.flights.values()):
+            if flight.session is not self._session and flight.session.id not in wanted:
+                self._close(flight)
+        self.repeat([peer for peer in self._roster.validators if not self._network.backlog(peer.connection)])
+        self._roster.ask_for_links(again=True)
+        self._resend_after = min(2 * self._resend_after, LAST_RESEND)
+        self._resend_at = now + self._resend_after * self._random.uniform(0.75, 1) if self.flights else inf

@@ -1,0 +1,233 @@
+"""Takes events from a driver and hands them to the roster, the batcher and the errands."""
+
+from collections.abc import Callable, Mapping
+from itertools import count
+from math import inf
+from random import Random
+from typing import Any
+
+from gauss.base.codec import decoder, encode
+from gauss.base.crypto import Signer
+from gauss.base.errors import GaussError, Invalid, Malformed, Unavailable, Unverified
+from gauss.client.core.batcher import MAX_CALL_BYTES, WINDOW_BYTES, Batcher
+from gauss.client.core.calls import Decode, Request, Waiter
+from gauss.client.core.roster import Network, Peer, Roster
+from gauss.model.chain import Chain
+from gauss.wire import Links, Message, Reason, Refused, Reply, decode_message
+
+DEFAULT_TIMEOUT = 10.0
+
+decode_any: Decode = decoder(Any)
+
+
+class Errand:
+    """Work that outlives one exchange of messages, such as a watch. It hears all that is not about a batch."""
+
+    def __init__(self, core: "Core") -> None:
+        self.core = core
+        self.due = inf
+
+    def wake(self, at: float = 0.0) -> None:
+        """Have `step` called no later than this."""
+        self.due = min(self.due, at)
+        self.core.errands_due = min(self.core.errands_due, at)
+        self.core.due = min(self.core.due, at)
+
+    def on_message(self, key: bytes, message: Message) -> None:
+        pass
+
+    def on_change(self) -> None:
+        """A node has come or gone, or the chain has grown."""
+        self.wake()
+
+    def step(self, now: float) -> None:
+        pass
+
+    def fail(self, error: GaussError) -> None:
+        """The client is closed or turned away. The errand has been stopped."""
+
+
+class Core:
+    def __init__(
+        self,
+        chain: Chain,
+        signer: Signer,
+        network: Network,
+        now: Callable[[], float],
+        random: Random,
+        *,
+        addresses: Mapping[bytes, str] | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        """`now` is in seconds and never jumps. `addresses` are tried beside those in the newest configuration."""
+        self.chain = chain
+        self.signer = signer
+        self.now = now
+        self.timeout = timeout
+        self.roster = Roster(chain, network, now, addresses or {})
+        self.batcher = Batcher(self.roster, signer, network, now, random)
+        self.ids = count(1)
+        """For the `id` of a message."""
+        self.due = inf
+        """When `step` is next needed. A driver that reads this may leave out the steps that would do nothing."""
+        self.errands_due = inf
+        self.closed: str | None = None
+        self._network = network
+        self._errands: dict[Errand, None] = {}
+
+    # From the user.
+
+    def call(
+        self,
+        waiter: Waiter,
+        method: str,
+        arguments: Mapping[str, object],
+        decode: Decode | None = decode_any,
+        write: bool = True,
+        timeout: float | None = None,
+        idempotency_key: str | None = None,
+    ) -> None:
+        """Queue a call. The waiter gets the decoded result or a `GaussError`, from inside a later event or step."""
+        if self.closed:
+            raise Unavailable(self.closed)
+        try:
+            data = encode((method, arguments, idempotency_key))
+        except (TypeError, OverflowError, UnicodeEncodeError, RecursionError) as error:
+            raise Invalid(f"the arguments of {method} cannot be sent: {error}") from None
+        if len(data) > MAX_CALL_BYTES:
+            raise Invalid(f"a call of {len(data)} bytes is over the limit of {MAX_CALL_BYTES}; split it")
+        deadline = self.now() + self.timeout if timeout is None else self.deadline(timeout)
+        batcher = self.batcher
+        batcher.queue.append(Request(data, waiter, deadline, decode, write))
+        batcher.queued_bytes += len(data)
+        if deadline < batcher.sweep_at:
+            batcher.sweep_at = deadline
+        self.due = 0.0
+
+    def deadline(self, timeout: float | None) -> float:
+        if timeout is not None and not timeout >= 0:
+            raise Invalid(f"a timeout is a number of seconds from 0 up, not {timeout}")
+        return self.now() + (self.timeout if timeout is None else timeout)
+
+    def start(self, errand: Errand) -> None:
+        if self.closed:
+            raise Unavailable(self.closed)
+        self._errands[errand] = None
+        errand.wake()
+
+    def stop(self, errand: Errand) -> None:
+        self._errands.pop(errand, None)
+
+    def running(self, errand: Errand) -> bool:
+        return errand in self._errands
+
+    def send(self, key: bytes, message: Message) -> bool:
+        """Send to one node, unless it is not connected or has stopped reading."""
+        peer = self.roster.peers.get(key)
+        if peer is None or self._network.backlog(peer.connection) >= 4 * WINDOW_BYTES:
+            return False
+        self._network.send(peer.connection, [encode(message)])
+        return True
+
+    def close(self, why: str = "the client is closed") -> None:
+        self.closed = why
+        self._fail(Unavailable(why))
+        self._network.dial({})
+        for peer in list(self.roster.peers.values()):
+            self.roster.drop(peer)
+
+    # From the driver.
+
+    def on_open(self, connection: int, key: bytes, guide: bool = False) -> None:
+        """A node has proved its key. A guide is one that was reached at an endpoint of the user's."""
+        self.roster.open(connection, key, guide)
+
+    def on_message(self, connection: int, data: bytes | memoryview) -> None:
+        peer = self.roster.by_connection.get(connection)
+        if peer is None:
+            return
+        try:
+            message = decode_message(data)
+            if type(message) is not Reply:
+                self._on_other(peer, message)
+            elif flight := self.batcher.flights.get(message.entry):
+                if message.config > self.chain.newest.number:
+                    peer.newest = max(peer.newest, message.config)
+                    self.roster.ask_for_links()
+                self.batcher.on_reply(flight, peer.key, message)
+                if self.batcher.queue:
+                    self.due = 0.0
+        except (Malformed, Unverified) as error:
+            self.roster.drop(peer)
+            self.on_unreachable(peer.key, f"it sent something false: {error}")
+
+    def on_close(self, connection: int) -> None:
+        if peer := self.roster.by_connection.get(connection):
+            self.roster.forget(peer)
+            self.batcher.lose_track()
+            self.on_unreachable(peer.key, "it closed the connection")
+
+    def on_unreachable(self, key: bytes, why: str, stranger: bool = False) -> None:
+        """Dialling failed; `stranger` says that another cluster answered. A driver need not report this."""
+        self.roster.troubles[key] = why
+        if stranger:
+            self.roster.strangers.add(key)
+        else:
+            self.roster.strangers.discard(key)
+        self._changed()
+
+    def step(self) -> float | None:
+        """Send what has gathered and act on timers. Returns when it must be called again."""
+        now = self.now()
+        if (self.roster.refusals or self.roster.strangers) and (error := self.roster.hopeless()):
+            self._fail(error)
+        if now >= self.errands_due:
+            self.errands_due = inf
+            for errand in list(self._errands):
+                if errand.due <= now and errand in self._errands:
+                    errand.due = inf
+                    errand.step(now)
+                self.errands_due = min(self.errands_due, errand.due)
+        self.due = min(self.batcher.step(now), self.errands_due)
+        return None if self.due == inf else max(self.due, now)
+
+    def _on_other(self, peer: Peer, message: Message) -> None:
+        if isinstance(message, Links):
+            self._on_links(peer, message)
+        elif isinstance(message, Refused) and not message.about:
+            if message.reason is Reason.DENIED and peer.offset is None:
+                self.roster.refusals[peer.key] = message.detail
+                self._changed()
+        elif isinstance(message, Refused) and (flight := self.batcher.flights.get(message.about)):
+            self.batcher.on_refused(flight, peer.key, message)
+            self.due = 0.0
+            return
+        for errand in list(self._errands):
+            errand.on_message(peer.key, message)
+
+    def _on_links(self, peer: Peer, message: Links) -> None:
+        newest = self.chain.newest
+        greeted = peer.offset is not None
+        try:
+            self.roster.on_links(peer, message)
+        finally:
+            if not greeted and peer.connection in self.roster.by_connection:
+                self.batcher.greet(peer)
+            if self.chain.newest is not newest:
+                self.batcher.recount()
+                self.batcher.lose_track()
+                self.batcher.repeat(self.roster.validators)
+            elif not greeted and peer in self.roster.validators:
+                self.batcher.repeat([peer])
+            self._changed()
+
+    def _changed(self) -> None:
+        self.due = 0.0
+        for errand in list(self._errands):
+            errand.on_change()
+
+    def _fail(self, error: GaussError) -> None:
+        self.batcher.fail(error)
+        for errand in list(self._errands):
+            self.stop(errand)
+            errand.fail(type(error)(*error.args))

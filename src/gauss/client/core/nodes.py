@@ -1,0 +1,227 @@
+"""Errands that speak to nodes one by one: reports, operators' orders, old links, and raw messages."""
+
+from dataclasses import dataclass
+from math import inf
+
+from msgspec.structs import replace
+
+from gauss.base import limits
+from gauss.base.codec import encode
+from gauss.base.crypto import digest
+from gauss.base.errors import Denied, Invalid, OutcomeUnknown, Unavailable
+from gauss.client.core.calls import Waiter
+from gauss.client.core.core import Core
+from gauss.client.core.errands import Question, Stream
+from gauss.model.chain import Chain
+from gauss.model.configuration import Configuration, Member
+from gauss.model.control import Verdict
+from gauss.model.entries import CONTROL, seal
+from gauss.model.orders import Approved, decode_order
+from gauss.wire import Inspect, Links, Message, Reason, Refused, Report, Submit, WantLinks
+
+RESEND = 0.5
+MAX_UNREAD_BYTES = 4 * limits.MAX_BACKLOG_BYTES
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What each node says of itself. Only `config` is verified."""
+
+    config: Configuration
+    reports: dict[bytes, Report]
+    silent: dict[bytes, str]
+    """Why each of the other nodes that we have heard of gave no report."""
+    members: dict[bytes, Member]
+    """The present validators, and the coming ones and followers that they name."""
+
+
+class Inspection(Question):
+    """Answers with a `Survey` once every node has reported or failed, or `patience` after a quorum has reported."""
+
+    def __init__(self, core: Core, waiter: Waiter, timeout: float | None, patience: float, engine: bool) -> None:
+        super().__init__(core, waiter, timeout)
+        self._engine = engine
+        self._patience = patience
+        self._started = core.now()
+        self._enough_at = inf
+        self._asked: set[int] = set()
+        self._reports: dict[bytes, Report] = {}
+        self._named: dict[bytes, Member] = {}
+
+    def ask(self, now: float) -> None:
+        roster = self.core.roster
+        for key, peer in roster.peers.items():
+            if peer.offset is not None and peer.connection not in self._asked:
+                self._asked.add(peer.connection)
+                self.core.send(key, Inspect(self.id, self._engine))
+        config = self.core.chain.newest
+        heard = self._reports.keys() | roster.troubles.keys() | roster.refusals.keys()
+        complete = heard >= roster.targets.keys() and all(p.newest <= config.number for p in roster.peers.values())
+        if config.is_quorum(self._reports):
+            self._enough_at = min(self._enough_at, now)
+            finish = now if complete else self._enough_at + self._patience
+        else:
+            # An endpoint may yet lead to validators that we have not heard of.
+            finish = self._started + self._patience * (1 if complete else 3)
+        if now >= finish:
+            self.expire()
+        else:
+            self.wake(finish)
+
+    def on_message(self, key: bytes, message: Message) -> None:
+        if isinstance(message, Report) and message.id == self.id and key not in self._reports:
+            self._reports[key] = message
+            control = message.control
+            coming = control.attempt.config.members if control.attempt else ()
+            moved = dict(control.access.moved)
+            named = [
+                replace(member, address=moved.get(member.key, member.address))
+                for member in (*control.config.members, *coming, *control.access.followers)
+            ]
+            self.core.roster.invite(key, named)
+            self._named = {member.key: member for member in named} | self._named
+            self.wake()
+
+    def expire(self) -> None:
+        roster, config = self.core.roster, self.core.chain.newest
+        members = {key: member for key, member in self._named.items() if key in roster.targets}
+        members |= {member.key: member for member in config.members}
+        silent = {
+            key: roster.refusals.get(key) or roster.troubles.get(key) or "no answer"
+            for key in members
+            if key not in self._reports
+        }
+        reports = {key: report for key, report in self._reports.items() if key in members}
+        self.answer(Survey(config, reports, silent, members))
+
+
+class Submission(Question):
+    """Submits an order until f+1 validators report the same `Verdict` on it, which is the answer, or refuse it."""
+
+    def __init__(self, core: Core, waiter: Waiter, timeout: float | None, approved: Approved) -> None:
+        self._order = decode_order(approved.order).id
+        self._entry = seal(core.chain.notary, core.signer, CONTROL, encode(approved))
+        if len(self._entry) > limits.MAX_CONTROL_BYTES:
+            raise Invalid(f"an order of {len(self._entry)} bytes is over the limit of {limits.MAX_CONTROL_BYTES}")
+        super().__init__(core, waiter, timeout)
+        self._entry_id = digest(self._entry)
+        self._sent: dict[bytes, float] = {}
+        self._verdicts: dict[bytes, Verdict] = {}
+        self._refusals: dict[bytes, Refused] = {}
+        self._poll_at = 0.0
+        self._poll_after = 0.005
+
+    def ask(self, now: float) -> None:
+        for peer in self.core.roster.validators:
+            if now >= self._sent.get(peer.key, -inf) + RESEND:
+                self._sent[peer.key] = now
+                self.core.send(peer.key, Submit(self._entry))
+            elif now >= self._poll_at:
+                self.core.send(peer.key, Inspect(self.id))
+        if now >= self._poll_at:
+            self._poll_at = now + self._poll_after
+            self._poll_after = min(1.5 * self._poll_after, RESEND / 2)
+        self.wake(self._poll_at)
+
+    def on_message(self, key: bytes, message: Message) -> None:
+        config = self.core.chain.newest
+        if isinstance(message, Report) and message.id == self.id:
+            if verdict := message.control.verdict(self._order):
+                self._verdicts[key] = verdict
+                if config.vouches({key for key, other in self._verdicts.items() if other == verdict}):
+                    self.answer(verdict)
+        elif isinstance(message, Refused) and message.about == self._entry_id and message.reason is not Reason.BUSY:
+            self._refusals[key] = message
+            # An order that changes the operators is refused once it has been carried out, so a verdict comes first.
+            if config.overrules(self._refusals) and not config.vouches(self._verdicts):
+                self.fail((Denied if message.reason is Reason.DENIED else Invalid)(message.detail))
+
+    def expire(self) -> None:
+        if not self._sent:
+            return super().expire()
+        why = self.core.roster.diagnosis()
+        message = f"the order may or may not take effect: {why}\nsee `gauss status`; submitting it again is safe"
+        return self.fail(OutcomeUnknown(message, self._order.hex()))
+
+
+class Backtrack(Question):
+    """Answers with the whole `Chain` from the genesis, of which the client holds only the part after its anchor."""
+
+    def __init__(self, core: Core, waiter: Waiter, timeout: float | None, genesis: Configuration) -> None:
+        super().__init__(core, waiter, timeout)
+        self._chain = Chain(core.chain.notary, genesis)
+
+    def ask(self, now: float) -> None:
+        held = self.core.chain
+        if self._chain.newest.number >= held.anchor.number:
+            for link in held.after(self._chain.newest.number):
+                self._chain.extend(link)
+            return self.answer(self._chain)
+        for peer in self.core.roster.validators:
+            self.core.send(peer.key, WantLinks(self._chain.newest.number))
+        return self.wake(now + RESEND)
+
+    def on_message(self, key: bytes, message: Message) -> None:
+        if isinstance(message, Links):
+            for link in message.links:
+                if self._chain.extend(link):
+                    self.wake()
+
+    def on_change(self) -> None:
+        """Every `Links` counts as a change, so asking again here would never end."""
+
+
+class Line(Stream[Message]):
+    """All that one node sends other than replies, for as long as one connection to it lasts."""
+
+    def __init__(self, core: Core, key: bytes) -> None:
+        super().__init__(core)
+        self.key = key
+        self._peer = core.roster.peers[key]
+        self._unread = 0
+
+    def send(self, message: Message) -> None:
+        if self.error or not self.core.send(self.key, message):
+            raise self.error or Unavailable(f"{self.core.chain.newest.name(self.key)} has stopped reading")
+
+    def take(self) -> Message | None:
+        if (message := super().take()) is not None:
+            self._unread -= len(encode(message))
+        return message
+
+    def on_message(self, key: bytes, message: Message) -> None:
+        if key == self.key:
+            self._unread += len(encode(message))
+            if self._unread > MAX_UNREAD_BYTES:
+                return self.fail(Unavailable(f"{self.core.chain.newest.name(key)} sent more than was asked for"))
+            self.items.append(message)
+            self.notify()
+        return None
+
+    def on_change(self) -> None:
+        if self.core.roster.peers.get(self.key) is not self._peer:
+            self.fail(Unavailable(f"the connection to {self.core.chain.newest.name(self.key)} was lost"))
+
+
+class Reach(Question):
+    """Answers with a `Line` once this node has greeted us."""
+
+    def __init__(self, core: Core, waiter: Waiter, timeout: float | None, key: bytes) -> None:
+        super().__init__(core, waiter, timeout)
+        self._key = key
+
+    def ask(self, now: float) -> None:
+        roster = self.core.roster
+        if (peer := roster.peers.get(self._key)) and peer.offset is not None:
+            self.answer(Line(self.core, self._key))
+        elif why := roster.refusals.get(self._key) or roster.troubles.get(self._key):
+            self.fail(Unavailable(f"{self.core.chain.newest.name(self._key)} cannot be reached: {why}"))
+
+
+class Arrival(Question):
+    """Answers once f+1 of the newest validators are connected and know of no later configuration."""
+
+    def ask(self, now: float) -> None:
+        config = self.core.chain.newest
+        if config.vouches({peer.key for peer in self.core.roster.validators if peer.newest <= config.number}):
+            self.answer(self.core.chain)

@@ -1,0 +1,208 @@
+"""Who the validators are, which of them are connected, and what time they say it is."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from gauss.base import limits
+from gauss.base.codec import encode
+from gauss.base.errors import Denied, GaussError, Invalid, Unavailable
+from gauss.model.chain import Chain
+from gauss.model.configuration import Member, split_address
+from gauss.wire import Links, WantLinks
+
+MAX_HINTS = 2 * limits.MAX_MEMBERS
+"""From one sender: a present and a coming configuration."""
+
+
+class Network(Protocol):
+    """Authenticated, ordered connections, each known by a number. No method calls back into the core."""
+
+    def dial(self, peers: Mapping[bytes, Sequence[str]]) -> None:
+        """Keep a connection open to each of these keys, at any of its addresses, and stop dialling all others."""
+
+    def send(self, connection: int, messages: Sequence[bytes]) -> None: ...
+
+    def backlog(self, connection: int) -> int:
+        """The bytes that were sent and have not left yet."""
+
+    def close(self, connection: int) -> None: ...
+
+
+@dataclass(eq=False)
+class Peer:
+    connection: int
+    key: bytes
+    guide: bool
+    """It was reached at an endpoint that the user gave, so its hints are heard although it may be no validator."""
+    offset: float | None = None
+    """Its clock less ours, in seconds. None until it has greeted us, which it does once it accepts our key."""
+    newest: int = 0
+    """The newest configuration that it claims."""
+    asked: int | None = None
+    """The configuration after which we last asked it for links."""
+    hints: dict[bytes, str] = field(default_factory=dict)
+    guests: dict[bytes, str] = field(default_factory=dict)
+    """Further nodes that it named in a report, such as followers."""
+
+
+def addresses_of(members: Iterable[Member]) -> dict[bytes, str]:
+    """The well-formed addresses among a bounded number of members that somebody else has named."""
+    addresses = {}
+    for member in list(members)[:MAX_HINTS]:
+        try:
+            split_address(member.address)
+        except Invalid:
+            continue
+        addresses[member.key] = member.address
+    return addresses
+
+
+class Roster:
+    def __init__(
+        self, chain: Chain, network: Network, now: Callable[[], float], addresses: Mapping[bytes, str]
+    ) -> None:
+        self.chain = chain
+        self.peers: dict[bytes, Peer] = {}
+        self.by_connection: dict[int, Peer] = {}
+        self.validators: list[Peer] = []
+        """The members of the newest configuration that have greeted us."""
+        self.enough = False
+        """Whether `validators` could vouch for an answer."""
+        self.refusals: dict[bytes, str] = {}
+        """The nodes that have turned our key away, and why."""
+        self.troubles: dict[bytes, str] = {}
+        """Why the last attempt to reach a node failed."""
+        self.strangers: set[bytes] = set()
+        """The nodes at whose address another cluster answers."""
+        self._network = network
+        self._now = now
+        self._addresses = dict(addresses)
+        self.targets: dict[bytes, list[str]] = {}
+        self._redial()
+
+    def open(self, connection: int, key: bytes, guide: bool) -> Peer:
+        if earlier := self.peers.get(key):
+            self.drop(earlier)
+        peer = self.peers[key] = self.by_connection[connection] = Peer(connection, key, guide)
+        self.troubles.pop(key, None)
+        self.strangers.discard(key)
+        return peer
+
+    def forget(self, peer: Peer) -> None:
+        if self.by_connection.pop(peer.connection, None) is None:
+            return
+        del self.peers[peer.key]
+        if peer.hints and peer.key in self.chain.newest.weights:
+            # A validator that leaves may have been the only one to say where the others went.
+            self._addresses |= {key: at for key, at in peer.hints.items() if key in self.chain.newest.weights}
+        self._count()
+
+    def drop(self, peer: Peer) -> None:
+        self.forget(peer)
+        self._network.close(peer.connection)
+
+    def on_links(self, peer: Peer, message: Links) -> None:
+        """Raises `Unverified` for a forged link."""
+        before = self.chain.newest
+        peer.offset = message.time / 1000 - self._now()
+        peer.newest = message.newest
+        peer.hints = addresses_of(message.hints)
+        self.refusals.pop(peer.key, None)
+        try:
+            for link in message.links:
+                self.chain.extend(link)
+        finally:
+            if self.chain.newest is not before:
+                # A coming validator refuses every key until it has caught up.
+                self.refusals.clear()
+                members = self.chain.newest.weights
+                self._addresses = {key: address for key, address in self._addresses.items() if key in members}
+            self._count()
+            self._redial(urgent=self.chain.newest is not before)
+        self.ask_for_links()
+
+    def ask_for_links(self, again: bool = False) -> None:
+        """Ask those who claim a newer configuration, once each, so that a false claim cannot keep us busy."""
+        known = self.chain.newest.number
+        for peer in self.peers.values():
+            if peer.newest > known and (again or peer.asked != known):
+                peer.asked = known
+                self._network.send(peer.connection, [encode(WantLinks(known))])
+
+    def invite(self, sender: bytes, members: Iterable[Member]) -> None:
+        """Dial these nodes too, in place of those that this sender named before."""
+        self.peers[sender].guests = addresses_of(members)
+        self._redial()
+
+    def time(self, settle: bool) -> int | None:
+        """The validators' median clock, in milliseconds. Liars are a minority of a quorum; `settle` takes f+1."""
+        config = self.chain.newest
+        clocks = {peer.key: peer.offset or 0.0 for peer in self.validators}
+        if not (config.is_quorum(clocks) or (settle and self.enough)):
+            return None
+        remaining = config.weight(clocks)
+        for key in sorted(clocks, key=clocks.__getitem__):
+            remaining -= 2 * config.weights[key]
+            if remaining <= 0:
+                break
+        return max(0, round((self._now() + clocks[key]) * 1000))
+
+    def hopeless(self) -> GaussError | None:
+        """The error to give at once, if waiting cannot help."""
+        config = self.chain.newest
+        if self.refusals and config.overrules(self.refusals):
+            detail = next(detail for key, detail in self.refusals.items() if key in config.weights)
+            return Denied(f"the cluster refuses this key: {detail}")
+        if self.strangers and not self.peers and self.strangers >= self.targets.keys():
+            return Unavailable(
+                "another cluster answers at this cluster's addresses; check cluster.toml, or give a live --endpoint"
+            )
+        return None
+
+    def diagnosis(self) -> str:
+        """Why there may be no answer, and what to do."""
+        config = self.chain.newest
+        reached = {peer.key for peer in self.validators}
+        absent: dict[str, list[str]] = {}
+        for member in sorted(config.members, key=lambda member: member.name):
+            if member.key not in reached:
+                why = self.refusals.get(member.key) or self.troubles.get(member.key) or "no answer"
+                absent.setdefault(why, []).append(member.name)
+        reasons = "; ".join(f"{', '.join(names)}: {why}" for why, names in absent.items())
+        if not reached:
+            return f"no validator can be reached ({reasons}); start the cluster, or give a live --endpoint"
+        if not config.is_quorum(reached):
+            return f"only {len(reached)} of {len(config.members)} validators can be reached ({reasons}); start the rest"
+        return "the validators are connected but did not answer in time; see `gauss status`"
+
+    def _count(self) -> None:
+        config = self.chain.newest
+        self.validators = [
+            peer for key in config.weights if (peer := self.peers.get(key)) is not None and peer.offset is not None
+        ]
+        self.enough = config.vouches({peer.key for peer in self.validators})
+
+    def _redial(self, urgent: bool = False) -> None:
+        config = self.chain.newest
+        sources = [self._addresses, {member.key: member.address for member in config.members}]
+        for peer in self.peers.values():
+            if peer.guide or peer.key in config.weights:
+                sources += peer.hints, peer.guests
+        targets: dict[bytes, list[str]] = {}
+        for source in sources:
+            for key, address in source.items():
+                if address not in (known := targets.setdefault(key, [])):
+                    known.append(address)
+        if targets == self.targets and not urgent:
+            return
+        self.targets = targets
+        self._network.dial(targets)
+        self.troubles = {key: why for key, why in self.troubles.items() if key in targets}
+        self.refusals = {key: why for key, why in self.refusals.items() if key in targets}
+        self.strangers &= targets.keys()
+        # Those who have just retired still answer for what ran before their link.
+        retired = self.chain.config(config.number - 1).weights if self.chain.links else {}
+        for peer in list(self.peers.values()):
+            if peer.key not in targets and peer.key not in retired and not peer.guide:
+                self.drop(peer)
