@@ -1,0 +1,3 @@
+from gauss.cli import main
+
+main()

@@ -1,0 +1,100 @@
+"""The `gauss` command. A subcommand's module is imported only when it runs, so that each starts quickly."""
+
+import importlib
+import sys
+from typing import NoReturn
+
+import click
+
+from gauss.base.errors import GaussError, OutcomeUnknown
+from gauss.cli.output import warn
+
+# Section → name → ("module:attribute" in this package, summary).
+COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
+    "Make and run a cluster": {
+        "init": ("create:init", "Make a cluster for this machine."),
+        "up": ("run:up", "Run every node in a cluster's folder."),
+        "node": ("run:node", "Run one node."),
+        "home": ("create:home", "Make one more node's home, and its public card."),
+        "keygen": ("create:keygen", "Make an operator's or a client's key, and its public card."),
+        "found": ("founding:found", "Combine several parties' cards into a cluster.toml."),
+        "adopt": ("founding:adopt", "Check a cluster.toml against its id, and tie a home to it."),
+        "install": ("create:install", "Put an application's code in homes."),
+    },
+    "Use it": {
+        # Data commands.
+    },
+    "Operate it": {
+        # Operators' commands.
+    },
+    "Try it": {
+        # Demonstrations, simulations and benchmarks.
+    },
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [name for section in COMMANDS.values() for name in section]
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        for section in COMMANDS.values():
+            if name in section:
+                module, _, attribute = section[name][0].partition(":")
+                command: click.Command = getattr(importlib.import_module(f"{__name__}.{module}"), attribute)
+                return command
+        return None
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in (names := self.list_commands(ctx)) and not ctx.resilient_parsing:
+            import difflib
+
+            near = difflib.get_close_matches(args[0], names, n=1)
+            ctx.fail(f"there is no command {args[0]!r}" + (f"; did you mean {near[0]!r}?" if near else ""))
+        return super().resolve_command(ctx, args)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, section in COMMANDS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(12), summary) for name, (_, summary) in section.items()] or [("", "")])
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="gauss-smr", prog_name="gauss")
+def gauss() -> None:
+    """Byzantine-fault-tolerant state machine replication that never stops to be reconfigured.
+
+    Exit status: 0 done, 1 refused or failed, 2 wrong usage, 3 outcome unknown.
+    """
+
+
+def main() -> NoReturn:
+    """Run a command. To fail, one raises a `GaussError`; to fail having said why, `SystemExit`."""
+    try:
+        # Click itself ends quietly, with status 1, when the reader of a pipe has gone.
+        status = gauss.main(prog_name="gauss", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        status = 2
+    except click.UsageError as error:
+        warn(error.format_message())
+        click.echo(f"See `{error.ctx.command_path if error.ctx else 'gauss'} --help`.", err=True)
+        status = 2
+    except click.ClickException as error:
+        warn(error.format_message())
+        status = 1
+    except click.Abort:
+        status = 130
+    except OutcomeUnknown as error:
+        warn(str(error))
+        click.echo(f"Ask with `gauss outcome {error.request_id}`.", err=True)
+        status = 3
+    except GaussError as error:
+        warn(str(error))
+        status = 1
+    except OSError as error:
+        warn(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        status = 1
+    sys.exit(status if isinstance(status, int) else 0)

@@ -1,0 +1,104 @@
+"""The options that commands share."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gauss.base.errors import Invalid
+from gauss.folders.cluster import ADMIN_KEY, CLIENT_KEY, find_cluster
+from gauss.model.configuration import split_address
+
+PATH = click.Path(path_type=Path)
+
+
+def address(text: str) -> str:
+    """A parameter type for HOST:PORT."""
+    try:
+        split_address(text)
+    except Invalid as error:
+        raise click.BadParameter(str(error)) from None
+    return text
+
+
+def seconds(text: str) -> float:
+    """A parameter type for a time span."""
+    try:
+        if 0 < (value := float(text)) < math.inf:
+            return value
+    except ValueError:
+        pass
+    raise click.BadParameter(f"{text!r} is not a positive number of seconds")
+
+
+def assignment(text: str) -> tuple[str, int]:
+    """A parameter type for NAME=NUMBER."""
+    name, _, value = text.partition("=")
+    if not name or not value.isdecimal() or len(value) > 18:
+        raise click.BadParameter(f"{text!r} is not NAME=NUMBER")
+    return name, int(value)
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+cluster_option = click.option(
+    "--cluster", type=PATH, metavar="DIR", help="The cluster's folder. Default: GAUSS_CLUSTER, else the current one."
+)
+endpoint_option = click.option(
+    "--endpoint",
+    "endpoints",
+    type=address,
+    multiple=True,
+    metavar="HOST:PORT",
+    help="Any live node, for when every known address is gone. It is checked, not trusted.",
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    """The cluster that a command works on, and how."""
+
+    cluster: Path | None
+    json: bool
+    timeout: float | None
+    """None leaves it to the command."""
+    key: Path | None
+    endpoints: tuple[str, ...]
+
+    @property
+    def folder(self) -> Path:
+        """The folder with cluster.toml. Raises `Invalid` if there is none."""
+        return find_cluster(self.cluster)
+
+    def key_file(self, operator: bool = False) -> Path:
+        """--key, else the folder's admin.key for an operator's command or its client.key, else the other one."""
+        names = (ADMIN_KEY, CLIENT_KEY) if operator else (CLIENT_KEY, ADMIN_KEY)
+        found = self.key or next((path for name in names if (path := self.folder / name).exists()), None)
+        if found is None:
+            raise Invalid(f"there is no {names[0]} in {self.folder.absolute()}; name your key with --key FILE")
+        return found
+
+
+def cluster_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add --cluster, --json, --timeout, --key and --endpoint, and pass them as `target: Target`."""
+
+    @cluster_option
+    @json_option
+    @click.option("--timeout", type=seconds, metavar="S", help="How many seconds to wait.")
+    @click.option("--key", "key_file", type=PATH, metavar="FILE", envvar="GAUSS_KEY", help="The private key to use.")
+    @endpoint_option
+    @functools.wraps(command)
+    def wrapper(
+        cluster: Path | None,
+        as_json: bool,
+        timeout: float | None,
+        key_file: Path | None,
+        endpoints: tuple[str, ...],
+        **arguments: Any,
+    ) -> None:
+        command(target=Target(cluster, as_json, timeout, key_file, endpoints), **arguments)
+
+    return wrapper

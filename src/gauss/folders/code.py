@@ -1,0 +1,195 @@
+"""Pinned application code. A configuration holds the digest of the source; folders keep it under code/DIGEST/.
+
+The source is one module, or every .py file of one top-level package. A node runs the very bytes that it has hashed.
+"""
+
+import builtins
+import importlib
+import importlib.util
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from gauss.base import limits
+from gauss.base.codec import encode
+from gauss.base.crypto import digest
+from gauss.base.errors import Invalid, MissingCode
+from gauss.execution.app import App
+from gauss.folders.files import sync_folder, write_new
+from gauss.kv import STORE_PIN, Store
+from gauss.model.configuration import AppPin
+
+_NAME = re.compile(r"\w+(\.\w+)*:\w+")
+_DIGEST = re.compile(r"[0-9a-f]{64}")
+
+
+class Source(NamedTuple):
+    pin: AppPin
+    files: Mapping[str, bytes]
+    """By relative path. The built-in store has none."""
+
+
+def find_source(name: str | None) -> Source:
+    """The source of MODULE:CLASS as Python would find it, current folder first. None is the built-in store.
+
+    It is loaded once, as a node would load it, so that what cannot run is refused here.
+    """
+    if name is None or name == STORE_PIN.name:
+        return Source(STORE_PIN, {})
+    if not _NAME.fullmatch(name):
+        raise Invalid(f"{name[:80]!r} does not name an application: write MODULE:CLASS, such as bank:Bank")
+    top = _top(name)
+    importlib.invalidate_caches()
+    spec = PathFinder.find_spec(top, [os.getcwd(), *sys.path]) or importlib.util.find_spec(top)
+    if spec and spec.submodule_search_locations:
+        package = Path(next(iter(spec.submodule_search_locations)))
+        files = _read(package.parent, package.rglob("*.py"))
+    elif spec and spec.origin and spec.origin.endswith(".py"):
+        files = _read(Path(spec.origin).parent, [Path(spec.origin)])
+    else:
+        raise Invalid(f"there is no Python source for {top!r} in the current folder or on Python's path")
+    source = Source(AppPin(name, _version(files)), files)
+    try:
+        load_source(source)
+    except MissingCode as error:
+        raise Invalid(str(error)) from None
+    return source
+
+
+def install(source: Source, folder: Path) -> None:
+    """Put a copy in a home or a cluster folder, or mend the one that is there. A running node picks it up."""
+    target = folder / "code" / source.pin.version
+    if not source.files or _read(target, target.rglob("*.py")) == source.files:
+        return
+    draft = target.with_name(f".draft-{os.urandom(6).hex()}")
+    try:
+        for name, data in source.files.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            write_new(draft / name, data)
+        for inner, _, _ in os.walk(draft):
+            sync_folder(Path(inner))
+        shutil.rmtree(target, ignore_errors=True)
+        draft.rename(target)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    sync_folder(target.parent)
+    sync_folder(folder)
+
+
+def stored_source(folder: Path, pin: AppPin) -> Source:
+    """The folder's copy, checked against the pin. Raises `MissingCode`."""
+    if pin == STORE_PIN:
+        return Source(pin, {})
+    if pin.name == STORE_PIN.name:
+        raise MissingCode(f"this Gauss has version {STORE_PIN.version} of the store, not {pin.version}; upgrade it")
+    if not _NAME.fullmatch(pin.name) or not _DIGEST.fullmatch(pin.version):
+        raise MissingCode(f"{pin.name[:80]!r} at {pin.version[:80]!r} does not name an application")
+    copy = folder / "code" / pin.version
+    files = _read(copy, copy.rglob("*.py"))
+    if _version(files) != pin.version:
+        problem = f"the copy in {copy} was changed" if files else f"it is not in {folder}"
+        raise MissingCode(
+            f"cannot run {pin.name} at version {pin.version[:12]}: {problem}; "
+            f"put that version there with `gauss install {pin.name} {folder}`"
+        )
+    return Source(pin, files)
+
+
+def copy_code(origin: Path, folder: Path) -> None:
+    """Give `folder` every intact version that `origin` has."""
+    for copy in (origin / "code").glob("[0-9a-f]*"):
+        files = _read(copy, copy.rglob("*.py"))
+        if _version(files) == copy.name:
+            install(Source(AppPin("", copy.name), files), folder)
+
+
+def load_app(folder: Path, pin: AppPin) -> type[App]:
+    """Import the folder's copy. Raises `MissingCode`, and may be tried again."""
+    return load_source(stored_source(folder, pin))
+
+
+def load_source(source: Source) -> type[App]:
+    pin = source.pin
+    if pin == STORE_PIN:
+        return Store
+    module, _, attribute = pin.name.partition(":")
+    importer = _Importer(source)
+    if not any(isinstance(each, _Importer) and each.alias == importer.alias for each in sys.meta_path):
+        sys.meta_path.insert(0, importer)
+    try:
+        app = getattr(importlib.import_module(importer.rename(module)), attribute, None)
+    except ModuleNotFoundError as error:
+        raise MissingCode(
+            f"{pin.name} needs the module {str(error.name).replace(importer.alias, _top(pin.name))}, which is neither "
+            "installed nor part of it; an application of several files must be one package"
+        ) from error
+    except (Exception, SystemExit) as error:
+        raise MissingCode(f"{pin.name} does not load: {type(error).__name__}: {error}") from error
+    if not (isinstance(app, type) and issubclass(app, App)):
+        raise MissingCode(f"{module} has no class {attribute} that derives from gauss.App")
+    return app
+
+
+def _top(name: str) -> str:
+    return re.split("[.:]", name)[0]
+
+
+def _read(root: Path, paths: Iterable[Path]) -> dict[str, bytes]:
+    files, room = {}, limits.MAX_SOURCE_BYTES
+    for path in paths:
+        relative = path.relative_to(root)
+        if any(part.startswith(".") for part in relative.parts):
+            continue
+        if (room := room - path.stat().st_size) < 0:
+            raise Invalid(f"an application's source may have at most {limits.MAX_SOURCE_BYTES // limits.MIB} MiB")
+        # Python reads all these forms alike, so a checkout on Windows has the same digest.
+        files[relative.as_posix()] = re.sub(rb"\r\n?", b"\n", path.read_bytes().removeprefix(b"\xef\xbb\xbf"))
+    return files
+
+
+def _version(files: Mapping[str, bytes]) -> str:
+    return digest(encode(sorted(files.items()))).hex()
+
+
+class _Importer:
+    """Imports one version from memory under a name of its own, so that several can live in one process."""
+
+    def __init__(self, source: Source) -> None:
+        self._files = source.files
+        self._top = _top(source.pin.name)
+        self.alias = f"{self._top}_{source.pin.version}"
+
+    def rename(self, name: str) -> str:
+        top, dot, rest = name.partition(".")
+        return self.alias + dot + rest if top == self._top else name
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        top, *rest = name.split(".")
+        if top != self.alias:
+            return None
+        stem = "/".join([self._top, *rest])
+        is_package = f"{stem}/__init__.py" in self._files or f"{stem}.py" not in self._files
+        if is_package and not any(file.startswith(f"{stem}/") for file in self._files):
+            return None
+        origin = f"{stem}/__init__.py" if is_package else f"{stem}.py"
+        return ModuleSpec(name, self, origin=origin, is_package=is_package)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ and module.__spec__.origin
+        origin = module.__spec__.origin
+        # The package's absolute imports of itself must reach this version too.
+        vars(module)["__builtins__"] = vars(builtins) | {"__import__": self._import}
+        code = compile(self._files.get(origin, b""), origin, "exec", dont_inherit=True, optimize=0)
+        exec(code, vars(module))
+
+    def _import(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        return builtins.__import__(name if level else self.rename(name), globals, locals, fromlist, level)

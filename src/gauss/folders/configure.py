@@ -1,0 +1,51 @@
+"""Configurations from what people ask for, with a default for all that they leave out."""
+
+import os
+from collections.abc import Iterable, Mapping
+
+from gauss.base import limits
+from gauss.base.crypto import ED25519
+from gauss.engine import check_configuration, find_engine
+from gauss.model.configuration import AppPin, Configuration, Member, most_faults
+
+
+def make_configuration(
+    members: Iterable[Member],
+    engine: str,
+    app: AppPin,
+    *,
+    faults: int | None = None,
+    quorum: int | None = None,
+    settings: Mapping[str, int] | None = None,
+    quota: int = limits.DEFAULT_QUOTA_BYTES,
+    previous: Configuration | None = None,
+    attempt: bytes | None = None,
+    seamless: bool = False,
+) -> Configuration:
+    """A checked configuration: a genesis, or the one that follows `previous`. Raises `Invalid` or `MissingCode`.
+
+    Members carry their weights. f defaults to the most that they can bear, and the quorum to the engine's rule.
+    `attempt` is the id of the order that proposes it. Nothing but numbering is taken from `previous`.
+    """
+    kind = find_engine(engine)
+    members = tuple(sorted(members, key=lambda member: member.key))
+    total = sum(member.weight for member in members)
+    faults = max(0, most_faults(total, kind.tolerates)) if faults is None else faults
+    attempt = attempt or os.urandom(16)
+    defaults = {(name, setting.default) for name, setting in kind.settings.items()}
+    config = Configuration(
+        number=previous.number + 1 if previous else 0,
+        epoch=previous.epoch + (not seamless) if previous else 0,
+        attempt=attempt,
+        instance=previous.instance if previous and seamless else attempt,
+        members=members,
+        tolerates=kind.tolerates,
+        faults=faults,
+        quorum=kind.default_quorum(total, faults) if quorum is None else quorum,
+        engine=engine,
+        settings=tuple(sorted((settings or {}).items() - defaults)),
+        app=app,
+        quota=quota,
+    )
+    check_configuration(kind, config, ED25519)
+    return config

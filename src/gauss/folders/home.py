@@ -1,0 +1,107 @@
+"""A node's home, which is complete by itself.
+
+node.toml      this host's settings
+node.key       the private key
+card.toml      its public side
+cluster.toml   the genesis
+code/          a copy of each version of the application
+data/          the store
+"""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from gauss.base.codec import Count
+from gauss.base.errors import Invalid
+from gauss.folders.cluster import CLUSTER_FILE, read_genesis, render_genesis
+from gauss.folders.files import Table, read_settings, write_atomically
+from gauss.folders.keys import Card, read_card
+from gauss.model.configuration import split_address
+from gauss.model.genesis import Genesis
+
+SETTINGS_FILE = "node.toml"
+
+_TEMPLATE = """\
+# This host's settings. They are read when the node starts. Members and engines are changed by `gauss reconfigure`.
+
+# Where to accept connections. "[::]:PORT" means every interface. Others dial the address on the card.
+listen = "{listen}"
+
+# Where to serve /metrics, /healthz and /readyz, without authentication. "" turns them off.
+metrics = "{metrics}"
+
+# How many heights of history to keep beyond what recovery needs, or "all".
+keep = 0
+
+# "text" or "json", and "debug", "info", "warning" or "error".
+log_format = "text"
+log_level = "info"
+
+# A command that runs for more seconds than this counts as hung, and this node stops executing.
+command_seconds = 30
+"""
+
+
+class Settings(Table, frozen=True):
+    listen: str
+    metrics: str = ""
+    keep: Count | Literal["all"] = 0
+    log_format: Literal["text", "json"] = "text"
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    command_seconds: Annotated[float, msgspec.Meta(ge=0.1, le=86400)] = 30
+
+
+def render_settings(listen: str, metrics: str) -> bytes:
+    for address in filter(None, (listen, metrics)):
+        split_address(address)
+    return _TEMPLATE.format(listen=listen, metrics=metrics).encode()
+
+
+class Home:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.settings_file = path / SETTINGS_FILE
+        self.key_file = path / "node.key"
+        self.card_file = path / "card.toml"
+        self.cluster_file = path / CLUSTER_FILE
+        self.data = path / "data"
+        self.retired_file = path / "retired"
+        """Says why, once the node has been removed and has erased its key."""
+
+    @classmethod
+    def at(cls, path: Path) -> "Home":
+        """The home that is there. Raises `Invalid` if none is."""
+        if not (path / SETTINGS_FILE).is_file():
+            raise Invalid(f"{path} is not a node's home: it has no {SETTINGS_FILE}. `gauss init` and `home` make homes")
+        return cls(path)
+
+    def settings(self) -> Settings:
+        settings = read_settings(self.settings_file, Settings)
+        try:
+            split_address(settings.listen)
+            if settings.metrics:
+                split_address(settings.metrics)
+        except Invalid as error:
+            raise Invalid(f"{self.settings_file}: {error}") from None
+        return settings
+
+    def card(self) -> Card:
+        return read_card(self.card_file)
+
+    def genesis(self) -> Genesis:
+        return read_genesis(self.cluster_file)
+
+    def adopt(self, genesis: Genesis) -> None:
+        """Tie this home to a cluster, for good."""
+        if not self.cluster_file.exists():
+            write_atomically(self.cluster_file, render_genesis(genesis))
+        elif self.genesis() != genesis:
+            raise Invalid(f"{self.path} belongs to another cluster; make a new home with `gauss home`")
+
+
+def homes_in(folder: Path) -> list[Home]:
+    """The homes directly inside a folder, with v2 before v10."""
+    paths = (file.parent for file in folder.glob(f"*/{SETTINGS_FILE}"))
+    return [Home(path) for path in sorted(paths, key=lambda path: (len(path.name), path.name))]

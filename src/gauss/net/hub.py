@@ -1,0 +1,272 @@
+"""All the connections of one key: accepting, dialling, and dialling again."""
+
+import asyncio
+import itertools
+import logging
+import os
+import random
+import resource
+import socket
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Protocol
+
+from gauss.base import limits
+from gauss.base.crypto import Signer
+from gauss.base.errors import GaussError, Invalid, Unavailable
+from gauss.model.configuration import split_address
+from gauss.net import tls
+from gauss.net.connection import Connection
+from gauss.net.handshake import Handshake
+
+MAX_HANDSHAKES = 512
+HANDSHAKE_SECONDS = 10.0
+
+_CONNECT_SECONDS = 3.5
+_LINGER_SECONDS = 2.0
+_FIRST_RETRY, _LAST_RETRY = 0.02, 2.0
+_NODES_HEADROOM = 4 * limits.MAX_MEMBERS  # Clients that take every connection cannot keep validators out.
+
+_log = logging.getLogger("gauss.net")
+
+
+class Handler(Protocol):
+    """Called from the loop, never from inside a method of the hub. Each `on_open` is followed by one `on_close`."""
+
+    def on_open(self, connection: int, key: bytes, is_node: bool) -> None: ...
+
+    def on_message(self, connection: int, data: bytes | memoryview) -> None: ...
+
+    def on_close(self, connection: int) -> None: ...
+
+
+class Hub:
+    """Make it, and use it, on a running loop. Calls that name a closed connection do nothing."""
+
+    def __init__(self, cluster: bytes, signer: Signer, handler: Handler, *, is_node: bool = False) -> None:
+        self.handshake = Handshake(cluster, signer, is_node)
+        self.deliver: Callable[[int, bytes | memoryview], None] = handler.on_message
+        self.failures: dict[str, GaussError] = {}
+        """Why the last attempt failed, for each address that is being dialled in vain."""
+        self._handler = handler
+        self._loop = asyncio.get_running_loop()
+        self._numbers = itertools.count(1)
+        self._open: dict[int, Connection] = {}
+        self._doomed: dict[Connection, asyncio.TimerHandle] = {}  # Not yet open, or closing. Oldest first.
+        self._connecting: dict[Connection, asyncio.Future[None]] = {}
+        self._dialled: dict[bytes, Connection] = {}
+        self._diallers: dict[tuple[bytes, str], tuple[asyncio.Task[None], asyncio.Event]] = {}
+        self._server: asyncio.Server | None = None
+        self._stopped = False
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    async def listen(self, address: str, seed: bytes) -> None:
+        """Accept connections. `seed` is the private half of this hub's key."""
+        context = tls.server_context(seed)
+        self._server = await serve(address, lambda: Connection(self, next(self._numbers), context, dialled=False))
+
+    def dial(self, peers: Mapping[bytes, Sequence[str]]) -> None:
+        """Keep a connection open to each key, at any of its addresses, and stop dialling all others."""
+        self._keep_dialling({(key, address) for key in peers for address in peers[key]}, pinned=True)
+
+    def dial_endpoints(self, addresses: Iterable[str]) -> None:
+        """Likewise for addresses whose keys are not known. `on_open` reports whoever answers."""
+        self._keep_dialling({(b"", address) for address in addresses}, pinned=False)
+
+    def hurry(self, key: bytes | None = None) -> None:
+        """Retry now, for one key or for all, without waiting out the back-off."""
+        for (wanted, _), (_, wake) in self._diallers.items():
+            if key is None or key == wanted:
+                wake.set()
+
+    async def connect(self, address: str, key: bytes = b"") -> int:
+        """Dial once. Raises `Unavailable`, or `Unverified` or `Malformed` if the wrong party answers."""
+        return (await self._connect(address, key)).number
+
+    def send(self, connection: int, messages: Sequence[bytes]) -> None:
+        """One write for all of them."""
+        if found := self._open.get(connection):
+            found.send(messages)
+
+    def backlog(self, connection: int) -> int:
+        found = self._open.get(connection)
+        return found.transport.get_write_buffer_size() if found and not found.closing else 0
+
+    def pause(self, connection: int, paused: bool) -> None:
+        if (found := self._open.get(connection)) and not found.transport.is_closing():
+            if paused:
+                found.transport.pause_reading()
+            else:
+                found.transport.resume_reading()
+
+    def close(self, connection: int) -> None:
+        if found := self._open.pop(connection, None):
+            self._linger(found)
+            self._loop.call_soon(self._handler.on_close, connection)
+
+    async def shut_down(self, grace: float = 0.5) -> None:
+        """Close everything, giving what was sent `grace` seconds to leave. The handler hears no more."""
+        self._stopped = True
+        if self._server:
+            self._server.close()
+        tasks = [task for task, _ in self._diallers.values()]
+        self.dial({})
+        self.dial_endpoints(())
+        connections = [*self._open.values(), *self._doomed]
+        self._open.clear()
+        for connection in connections:
+            connection.finish()
+        deadline = self._loop.time() + grace
+        while self._loop.time() < deadline and any(each.transport.get_write_buffer_size() for each in connections):
+            await asyncio.sleep(0.005)
+        for connection in connections:
+            connection.abort()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.sleep(0)
+
+    # What connections report.
+
+    def made(self, connection: Connection) -> None:
+        self._doom(connection, 0 if self._stopped else HANDSHAKE_SECONDS)
+
+    def proved(self, connection: Connection) -> None:
+        if not connection.dialled and len(self._open) >= limits.MAX_CONNECTIONS + connection.is_node * _NODES_HEADROOM:
+            connection.abort(Unavailable(f"there are {limits.MAX_CONNECTIONS} connections already"))
+            return
+        self._reprieve(connection)
+        if connection.dialled:
+            self._settle(connection)
+            if self._dialled.setdefault(connection.key, connection) is not connection:
+                self._linger(connection)  # Another address of that key won the race.
+                return
+        elif connection.is_node:
+            self.hurry(connection.key)
+        self._open[connection.number] = connection
+        self._handler.on_open(connection.number, connection.key, connection.is_node)
+
+    def lost(self, connection: Connection) -> None:
+        self._reprieve(connection)
+        self._settle(connection, connection.error or Unavailable("it closed the connection"))
+        self._release(connection)
+        if connection.error:
+            _log.debug("dropped connection %d: %s", connection.number, connection.error)
+        if self._open.pop(connection.number, None):
+            self._handler.on_close(connection.number)
+
+    def _doom(self, connection: Connection, seconds: float) -> None:
+        if len(self._doomed) >= MAX_HANDSHAKES:
+            oldest = next(iter(self._doomed))
+            self._reprieve(oldest)
+            oldest.abort(Unavailable("too many handshakes are under way"))
+        late = Unavailable("it did not answer in time")
+        self._doomed[connection] = self._loop.call_later(seconds, connection.abort, late)
+
+    def _reprieve(self, connection: Connection) -> None:
+        if timer := self._doomed.pop(connection, None):
+            timer.cancel()
+
+    def _linger(self, connection: Connection) -> None:
+        connection.finish()
+        self._doom(connection, _LINGER_SECONDS)
+        self._release(connection)
+
+    def _release(self, connection: Connection) -> None:
+        if self._dialled.get(connection.key) is connection:
+            del self._dialled[connection.key]
+            self.hurry(connection.key)
+            self.hurry(b"")
+
+    def _settle(self, connection: Connection, error: GaussError | None = None) -> None:
+        if (outcome := self._connecting.pop(connection, None)) and not outcome.done():
+            if error:
+                outcome.set_exception(error)
+            else:
+                outcome.set_result(None)
+
+    # Dialling.
+
+    async def _connect(self, address: str, key: bytes) -> Connection:
+        """The connection that this hub has dialled to whoever is at the address."""
+        host, port = split_address(address)
+        connection = Connection(self, next(self._numbers), tls.client_context(), dialled=True, key=key)
+        outcome = self._connecting[connection] = self._loop.create_future()
+        try:
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                await self._loop.create_connection(lambda: connection, host, port)
+            await outcome
+        except (OSError, UnicodeError) as error:
+            raise Unavailable(f"{address}: {_cause(error)}") from None
+        except GaussError as error:
+            raise type(error)(f"{address}: {error}") from None
+        finally:
+            self._connecting.pop(connection, None)
+            outcome.cancel()
+        return self._dialled.get(connection.key, connection)
+
+    def _keep_dialling(self, wanted: set[tuple[bytes, str]], pinned: bool) -> None:
+        for key, address in self._diallers.keys() - wanted:
+            if bool(key) == pinned:
+                self._diallers.pop((key, address))[0].cancel()
+                self.failures.pop(address, None)
+        for target in () if self._stopped else wanted - self._diallers.keys():
+            wake = asyncio.Event()
+            self._diallers[target] = self._loop.create_task(self._redial(*target, wake)), wake
+
+    async def _redial(self, key: bytes, address: str, wake: asyncio.Event) -> None:
+        delay, reached = _FIRST_RETRY, key
+        while True:
+            began = self._loop.time()
+            wake.clear()
+            if reached not in self._dialled:
+                try:
+                    reached = (await self._connect(address, key)).key
+                    self.failures.pop(address, None)
+                except GaussError as error:
+                    if str(error) != str(self.failures.get(address)):
+                        _log.info("cannot reach %s", error)
+                    self.failures[address] = error
+            while reached in self._dialled:
+                wake.clear()
+                await wake.wait()
+                # A peer that hangs up at once is refusing us, and is not asked any faster for it.
+                if self._loop.time() - began > 1:
+                    delay = _FIRST_RETRY
+                wake.clear()
+            timer = self._loop.call_later(delay * random.uniform(0.75, 1), wake.set)
+            try:
+                await wake.wait()
+            finally:
+                timer.cancel()
+            # The wait stays near a tenth of the time that the peer has been away.
+            delay = min(delay * 1.1, _LAST_RETRY)
+
+
+async def serve(address: str, protocol: Callable[[], asyncio.Protocol]) -> asyncio.Server:
+    """Listen, or raise `Invalid` with the reason."""
+    host, port = split_address(address)
+    try:
+        # No host means every address of both families.
+        return await asyncio.get_running_loop().create_server(
+            protocol, None if host == "::" else host, port, backlog=limits.MAX_CONNECTIONS
+        )
+    except (OSError, UnicodeError) as error:
+        raise Invalid(f"cannot listen on {address}: {_cause(error)}") from None
+
+
+def raise_file_limit() -> None:
+    """Allow this process as many sockets as the limits on connections do, as far as the system agrees."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2 * limits.MAX_CONNECTIONS if hard == resource.RLIM_INFINITY else min(hard, 2 * limits.MAX_CONNECTIONS)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, socket.gaierror | UnicodeError):
+        return "the host name does not resolve"
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno).lower()
+    return "no answer" if isinstance(error, TimeoutError) else "no connection could be made"

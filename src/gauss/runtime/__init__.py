@@ -1,0 +1,1 @@
+"""Nodes as real processes: sockets, disk, clock and signals."""
