@@ -1,0 +1,1 @@
+"""A node's store: the journal and the checkpoints, on any `Disk`."""

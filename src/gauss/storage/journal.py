@@ -1,0 +1,315 @@
+"""The journal: notes (what a node must remember having said), entries, and the steps that it has executed."""
+
+import struct
+from collections.abc import Iterable, Iterator
+
+from gauss.base import limits
+from gauss.base.codec import decoder, encode
+from gauss.base.crypto import digest
+from gauss.base.errors import StoreError
+from gauss.model.history import Step
+from gauss.storage import segment
+from gauss.storage.archive import Archive
+from gauss.storage.disk import Disk
+from gauss.storage.recovery import Contents, Recovery
+from gauss.storage.segment import HEAD_BYTES, ID_BYTES, Appender, Kind, Label, Opening
+from gauss.storage.spares import Spares, make_segment
+
+_MAX_UNSYNCED_BYTES = 2 * limits.MIB  # So that no sync has much to wait for.
+_MAX_REWRITTEN = 1024
+_SYNCS_BEFORE_SPARES = 32  # A store that is hardly used stays small.
+
+_STEP = struct.Struct("<QQI")  # Height, floor, number of entries; then the place of each, and the step.
+_PLACE = struct.Struct("<QII")  # Segment, offset, length.
+_NOWHERE = bytes(_PLACE.size)
+_PRUNE = struct.Struct("<QQ")  # First segment, floor.
+
+_decode_step = decoder(Step)
+
+
+class Journal:
+    base: int
+    """The height of the newest complete rebase."""
+    syncs: int
+
+    @staticmethod
+    def create(disk: Disk, owner: bytes) -> None:
+        """Only ever together with the key: an empty journal says that its owner has never voted."""
+        if disk.names():
+            raise StoreError(f"{disk.describe()} is not empty, and a store is never made over another")
+        tail = Appender(disk, make_segment(disk, owner, 1))
+        tail.add(Kind.OPENING, encode(Opening()))
+        tail.sync()
+
+    def __init__(self, disk: Disk, owner: bytes, read_only: bool = False) -> None:
+        self._disk = disk
+        self._archive = Archive(disk)
+        self._notes: list[tuple[bytes, bytes]] = []
+        self._entries: dict[bytes, bytes] = {}  # The place of each since the newest rebase.
+        self._must_sync = False
+        self._pruned: list[str] = []  # In use until the record that prunes them is synced.
+        self._refusal = "was opened only for reading" if read_only else ""
+        self._last_used = 0
+        self.syncs = 0
+
+        recovery = Recovery(disk, owner)
+        opening, tail = recovery.opening, recovery.tail
+        self.base, self._base_segment, self._first = opening.base, opening.base_segment, opening.first_segment
+        self._top, self._floor = opening.top, opening.floor
+        self._rewritten = {number: (least, most) for number, least, most in opening.rewritten}
+        self._tail = Appender(disk, tail.label, tail.end, tail.vital)
+        for contents in recovery.segments():
+            self._replay(contents)
+        for number in range(self._first, self._base_segment):
+            recovery.require(number)
+        self._marked = tail.end if tail.records[-1].kind in (Kind.MARK, Kind.OPENING) else 0
+        if read_only:
+            return
+
+        recovery.settle()
+        self._tail.allocated = tail.end
+        if tail.sealed:
+            self._open(recovery.label(tail.label.number + 1), tail.records[-1].offset)
+        self._spares = Spares(disk, owner, self._tail.number + 1)
+        self._spares.recycle([segment.name_of(number) for number in recovery.numbers if number < self._first])
+
+    @property
+    def floor(self) -> int:
+        """Every height above this, up to the newest, was stored and not pruned."""
+        return self.base if self.base > self._top else self._floor
+
+    @property
+    def top(self) -> int:
+        """The greatest height that was stored."""
+        return self._top
+
+    def take_notes(self) -> list[tuple[bytes, bytes]]:
+        """The (topic, data) of the notes that were recovered, from the newest rebase on. Only once."""
+        notes, self._notes = self._notes, []
+        return notes
+
+    def put_note(self, topic: bytes, data: bytes, sync: bool = True) -> None:
+        self._tail.add(Kind.NOTE, b"%c%b%b" % (len(topic), topic, data))
+        self._must_sync |= sync
+
+    def put_entry(self, entry_id: bytes, entry: bytes) -> None:
+        if entry_id not in self._entries:
+            tail = self._tail
+            self._entries[entry_id] = _PLACE.pack(tail.number, tail.add_entry(entry_id, entry), len(entry))
+
+    def entry_size(self, entry_id: bytes) -> int | None:
+        place = self._entries.get(entry_id)
+        return None if place is None else int.from_bytes(place[12:], "little")
+
+    def entry(self, entry_id: bytes) -> bytes | None:
+        """An entry stored since the newest rebase. One that turns out damaged counts as never stored."""
+        return self._fetch(entry_id, self._entries.get(entry_id, _NOWHERE))
+
+    def put_step(self, step: Step) -> None:
+        height, entries = step.header.height, step.commit.entries
+        if height > self._top + 1:
+            self._floor = height - 1
+        places = [self._entries.get(entry_id, _NOWHERE) for entry_id in entries]
+        body = b"".join((_STEP.pack(height, self._floor, len(entries)), *places, encode(step)))
+        self._index(height, self._tail.add(Kind.STEP, body))
+
+    def step(self, height: int) -> Step | None:
+        found = self._find(height)
+        return found[0] if found else None
+
+    def bodies(self, height: int) -> Iterator[bytes | None]:
+        """The entries of a step in its commit's order, each None if it is damaged. One None if the step is missing."""
+        found = self._find(height)
+        if found is None:
+            yield None
+            return
+        step, places = found
+        for index, entry_id in enumerate(step.commit.entries):
+            place = places[index * _PLACE.size : (index + 1) * _PLACE.size]
+            yield self._fetch(entry_id, place) or self.entry(entry_id)
+
+    def rebase(self, height: int, notes: Iterable[tuple[bytes, bytes]], entry_ids: Iterable[bytes]) -> None:
+        """Start again from these notes and entries alone, all at once and durably. Steps stay until they are pruned."""
+        notes = list(notes)
+        entries = {entry_id: entry for entry_id in entry_ids if (entry := self.entry(entry_id))}
+        self._begin_writing()
+        label, seal = self._seal()
+        self._spares.keep = label.number - self._base_segment + 1
+        self.base, self._base_segment, self._entries = height, label.number, {}
+        self._open(label, seal, len(notes) + len(entries))
+        for topic, data in notes:
+            self.put_note(topic, data)
+        for entry_id, entry in entries.items():
+            self.put_entry(entry_id, entry)
+        self._sync()
+        self._refusal = ""
+
+    def prune(self, height: int) -> None:
+        """Drop whole runs of segments, from one rebase to the next, that have no step above `height`."""
+        if self._first == self._base_segment:
+            return
+        self._write()
+        last = self._archive.search(range(self._first, self._base_segment + 1), height + 1)
+        within = self._archive.opening(last) if last > self._first else None
+        if within is None or within.base_segment <= self._first:
+            return
+        self._pruned += map(segment.name_of, range(self._first, within.base_segment))
+        self._first = within.base_segment
+        self._floor = max(self._floor, (self._archive.opening(self._first) or within).top)
+        self._tail.add(Kind.PRUNE, _PRUNE.pack(self._first, self._floor))
+        self._must_sync = True
+
+    def flush(self) -> None:
+        """Write what was put, and sync if a note asked for it."""
+        tail = self._tail
+        if tail.end == tail.written and not self._must_sync:
+            return
+        self._begin_writing()
+        full = self._disk.segment_bytes
+        overgrown = tail.end > 2 * full
+        if self._must_sync or overgrown or tail.end - tail.synced > min(_MAX_UNSYNCED_BYTES, full // 2):
+            # Changing segments takes a sync, so it is done along with one, before a write like this would not fit.
+            if overgrown or (self._spares.ready and 2 * tail.end - tail.synced > tail.allocated):
+                self._open(*self._seal())
+            else:
+                self._sync()
+            self._tend_spares()
+        else:
+            tail.write()
+        self._refusal = ""
+
+    def maintain(self) -> bool:
+        """Do a slice of background work, and say whether there is more."""
+        self._begin_writing()
+        more = self._spares.poll()
+        self._refusal = ""
+        return more
+
+    def close(self) -> None:
+        if self._refusal:
+            return
+        self._begin_writing()
+        if self._tail.end != self._marked:
+            if self._tail.synced < self._tail.end:
+                self._sync()
+            # Without this, damage to the last records would pass for a torn tail.
+            self._tail.add(Kind.MARK, b"")
+            self._sync()
+        self._refusal = "is closed"
+
+    def _begin_writing(self) -> None:
+        """Whoever calls this clears the refusal on success, so that nothing is ever written after a failure."""
+        if self._refusal:
+            raise StoreError(f"the store in {self._disk.describe()} {self._refusal}")
+        self._refusal = "could not be written, and is not tried again; mend the disk and restart the node"
+
+    def _write(self) -> None:
+        if self._tail.written < self._tail.end:
+            self._begin_writing()
+            self._tail.write()
+            self._refusal = ""
+
+    def _sync(self) -> None:
+        self._tail.sync()
+        self.syncs += 1
+        self._must_sync = False
+        if self._pruned:
+            self._spares.recycle(self._pruned)
+            self._pruned = []
+
+    def _tend_spares(self) -> None:
+        full = self._disk.segment_bytes
+        used = max(self._last_used, self._tail.end)
+        if self.syncs >= _SYNCS_BEFORE_SPARES or used > full // 4:
+            self._spares.prepare(min(full, max(full // 16, 4 * used)))
+        self._spares.poll()
+
+    def _seal(self) -> tuple[Label, int]:
+        """End this segment. Returns the next one and the offset of the seal."""
+        label = self._spares.take()
+        seal = self._tail.add(Kind.SEAL, encode(self._tail.steps))
+        self._sync()
+        self._last_used = self._tail.end
+        return label, seal
+
+    def _open(self, label: Label, previous_seal: int, carried: int = 0) -> None:
+        kept = [(number, *span) for number, span in self._rewritten.items() if number >= self._first][-_MAX_REWRITTEN:]
+        self._rewritten = {number: (least, most) for number, least, most in kept}
+        opening = Opening(
+            base=self.base,
+            base_segment=self._base_segment,
+            carried=carried,
+            first_segment=self._first,
+            top=self._top,
+            floor=self._floor,
+            rewritten=tuple(kept),
+            previous_seal=previous_seal,
+            previous_vital=self._tail.vital,
+        )
+        self._tail = Appender(self._disk, label)
+        self._tail.add(Kind.OPENING, encode(opening))
+
+    def _index(self, height: int, offset: int) -> None:
+        self._tail.steps[height] = offset
+        if height > self._top:
+            self._top = height
+        else:
+            least, most = self._rewritten.get(self._tail.number, (height, height))
+            self._rewritten[self._tail.number] = min(least, height), max(most, height)
+
+    def _replay(self, contents: Contents) -> None:
+        number = contents.label.number
+        newest = number == self._tail.number  # Its opening sums up the steps and pruning of the others.
+        note, entry = int(Kind.NOTE), int(Kind.ENTRY)
+        for offset, _, kind, _, _, body in contents.records:
+            assert body is not None
+            if kind == note:
+                split = 1 + body[0]
+                self._notes.append((bytes(body[1:split]), bytes(body[split:])))
+            elif kind == entry:
+                place = _PLACE.pack(number, offset + HEAD_BYTES + ID_BYTES, len(body) - ID_BYTES)
+                self._entries[bytes(body[:ID_BYTES])] = place
+            elif newest and kind == Kind.STEP:
+                height, self._floor, _ = _STEP.unpack_from(body)
+                self._index(height, offset)
+            elif newest and kind == Kind.PRUNE:
+                self._first, self._floor = _PRUNE.unpack(body)
+
+    def _fetch(self, entry_id: bytes, place: bytes) -> bytes | None:
+        number, offset, length = _PLACE.unpack(place)
+        if number < self._first:
+            return None
+        if number == self._tail.number and offset >= self._tail.written:
+            self._write()
+        entry = self._disk.read(segment.name_of(number), offset, length)
+        if digest(entry) == entry_id:
+            return entry
+        if self._entries.get(entry_id) == place:
+            del self._entries[entry_id]
+        return None
+
+    def _find(self, height: int) -> tuple[Step, bytes] | None:
+        """A step, and the places of its entries."""
+        if height > self._top:
+            return None
+        for label, offset in self._copies(height):
+            if body := segment.read_record(self._disk, label, offset, Kind.STEP):
+                split = _STEP.size + _STEP.unpack_from(body)[2] * _PLACE.size
+                return _decode_step(body[split:]), bytes(body[_STEP.size : split])
+        return None
+
+    def _copies(self, height: int) -> Iterator[tuple[Label, int]]:
+        """Where a height was written, latest first."""
+        tail = self._tail
+        if (offset := tail.steps.get(height)) is not None:
+            if offset >= tail.written:
+                self._write()
+            yield tail.label, offset
+        if tail.written == segment.START:
+            self._write()  # The opening locates the previous seal.
+        sealed = range(self._first, tail.number)
+        numbers = [number for number, (least, most) in reversed(self._rewritten.items()) if least <= height <= most]
+        for number in (*numbers, self._archive.search(sealed, height)):
+            if number in sealed and (label := self._archive.label(number)):  # noqa: SIM102
+                if (offset := self._archive.steps(number).get(height)) is not None:
+                    yield label, offset
