@@ -1,7 +1,8 @@
 """Every message that crosses an open connection. The handshake and the framing are in `gauss.net`."""
 
 import enum
-from typing import Annotated
+from collections.abc import Iterable
+from typing import Annotated, Protocol
 
 import msgspec
 
@@ -89,6 +90,8 @@ class Frontier(Record, frozen=True, tag=14):
     height: Count
     linked: Count
     """How many links its log holds."""
+    fresh: bool = False
+    """The sender has only now become able to hear the receiver, and wants again whatever still matters."""
 
 
 # The history: for members, approved joiners, followers and operators.
@@ -296,3 +299,13 @@ Message = (
 )
 
 decode_message = decoder(Message)
+
+
+class Peers(Protocol):
+    """A node's connections to other nodes, by key. Messages are lost only when a connection breaks."""
+
+    def send(self, peers: Iterable[bytes], message: Message) -> None: ...
+
+    def connected(self, peer: bytes) -> bool: ...
+
+    def backlog(self, peer: bytes) -> int: ...

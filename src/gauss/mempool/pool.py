@@ -1,0 +1,92 @@
+"""The entries that wait at this node. One stays until it is executed, not merely ordered."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from gauss.model.orders import Control
+
+Session = tuple[bytes, bytes]
+"""The author's key and the session's id."""
+
+_OVERHEAD_BYTES = 1024
+
+
+@dataclass(slots=True, eq=False)
+class Item:
+    id: bytes
+    entry: bytes
+    sender: int
+    """The connection that is charged for it."""
+    since: float
+    verified: bool
+    """False if it came over its author's own connection, which is proof enough to vote but not to propose."""
+    lane: int
+    session: Session | None = None
+    sequence: int = 0
+    control: Control | None = None
+    offers: int = 0
+
+
+class Pool:
+    def __init__(self) -> None:
+        self.items: dict[bytes, Item] = {}
+        self.ready: dict[bytes, Item] = {}
+        """Those that would run if they were ordered in this order. The rest wait behind a gap in their session."""
+        self.size = 0
+        self.charged: Counter[int] = Counter()
+        self._sessions: dict[Session, dict[int, Item]] = {}
+
+    def add(self, item: Item, expected: int | None = None) -> None:
+        """`expected` is the next number of the item's session, or None if order does not matter to it."""
+        if item.session is None or expected is None:
+            item.session = None
+            self.ready[item.id] = item
+        else:
+            slots = self._sessions.setdefault(item.session, {})
+            if slots.setdefault(item.sequence, item) is not item:
+                return
+            before = slots.get(item.sequence - 1)
+            if item.sequence == expected or (before and before.id in self.ready):
+                self._release(slots, item.sequence)
+        self.items[item.id] = item
+        self._charge(item, 1)
+
+    def settle(self, session: Session, expected: int | None) -> None:
+        """Forget what the session has executed, or all of it if it has expired."""
+        if (slots := self._sessions.get(session)) is None:
+            return
+        for sequence in [sequence for sequence in slots if expected is None or sequence < expected]:
+            self._forget(slots.pop(sequence))
+        if not slots:
+            del self._sessions[session]
+        elif expected is not None:
+            self._release(slots, expected)
+
+    def discard(self, entry_id: bytes) -> None:
+        """Forget an entry, and with it its session's others, which could never run in order without it."""
+        if item := self.items.get(entry_id):
+            if item.session:
+                self.settle(item.session, None)
+            else:
+                self._forget(item)
+
+    def sessions(self) -> list[Session]:
+        return list(self._sessions)
+
+    def _release(self, slots: dict[int, Item], sequence: int) -> None:
+        while (item := slots.get(sequence)) and item.id not in self.ready:
+            self.ready[item.id] = item
+            sequence += 1
+
+    def _forget(self, item: Item) -> None:
+        del self.items[item.id]
+        self.ready.pop(item.id, None)
+        self._charge(item, -1)
+
+    def _charge(self, item: Item, sign: int) -> None:
+        size = sign * (len(item.entry) + _OVERHEAD_BYTES)
+        self.size += size
+        if total := self.charged[item.sender] + size:
+            self.charged[item.sender] = total
+        else:
+            self.charged.pop(item.sender)

@@ -1,0 +1,149 @@
+"""Starts and stops engines as the control state demands: the one in force, the one before it, and the one to come."""
+
+from collections import defaultdict
+from math import inf
+
+from gauss import wire
+from gauss.base.errors import MissingCode
+from gauss.engine import Start
+from gauss.model.configuration import Configuration
+from gauss.model.control import ControlState
+from gauss.model.history import Commit
+from gauss.node import notes
+from gauss.node.context import Context, log
+from gauss.node.instance import MAX_UNAPPLIED, Instance
+
+_MAX_LATE = 64
+
+
+class Instances:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.running: dict[bytes, Instance] = {}
+        self.current: Instance | None = None
+        self.dormant: defaultdict[bytes, list[bytes]] = defaultdict(list)
+        """Recovered records, by topic, of engines that are not running."""
+        self.missing = ""
+        """Why the engine in force cannot run here, if it should."""
+        self._late: list[Commit] = []
+        self.due = inf
+
+    def reconcile(self, next_can_start: bool) -> None:
+        context, replica = self._context, self._context.replica
+        state, me = replica.state, context.me
+        wanted: dict[bytes, Start] = {}
+        if context.whole and not context.halted:
+            transition = replica.sanitizer.transition
+            members = (state.config, transition.config if transition else None, self._left_seamlessly(state))
+            if any(config and me in config.weights for config in members):
+                wanted[state.config.instance] = Start(state.config, state.setup, replica.commit, (), transition)
+            # Slower members need the old engine to reach the boundary, until there is a certificate to show them.
+            ended, ending = state.ended, replica.ending
+            if ended and ending and me in ended.weights and context.chain.newest.number <= ended.number:
+                wanted.setdefault(ended.instance, Start(ended, ending.setup, ending.commit))
+            if next_can_start and state.attempt and state.attempt.config.epoch != state.config.epoch:
+                wanted[state.attempt.config.instance] = Start(state.attempt.config, state.attempt.setup)
+
+        for instance in [instance for instance in self.running.values() if instance.id not in wanted]:
+            self._stop(instance)
+        self.missing = ""
+        for instance_id, start in wanted.items():
+            if instance_id not in self.running:
+                self._start(start)
+        self.current = self.running.get(state.config.instance)
+        for instance in self.running.values():
+            instance.in_force = instance is self.current
+        if self.current:
+            seamless = state.attempt is not None and state.attempt.config.epoch == state.config.epoch
+            self.current.pressed = seamless and replica.sanitizer.prepared
+        if context.whole:
+            for topic in [topic for topic in self.dormant if notes.epoch_of(topic) < state.config.epoch]:
+                del self.dormant[topic]
+
+    def receive(self, sender: bytes, message: wire.EngineMessage) -> None:
+        instance = self.running.get(message.instance)
+        if instance and len(instance.commits) < MAX_UNAPPLIED:
+            instance.engine.receive(sender, message.data)
+
+    def reconnected(self, peer: bytes) -> None:
+        for instance in self.running.values():
+            instance.engine.reconnected(peer)
+
+    def step(self) -> None:
+        self.due = inf
+        for instance in self.running.values():
+            if (due := instance.engine.step()) is not None and due < self.due:
+                self.due = due
+
+    def next_commit(self) -> Commit | None:
+        """The commit that follows the last one applied. Another epoch's commits never come out here."""
+        if (current := self.current) is None:
+            return None
+        last = self._context.replica.commit
+        while current.commits:
+            if last is None or current.commits[0].index > last.index:
+                return current.commits[0]
+            current.pop()
+        return None
+
+    def applied(self, commit: Commit, state: ControlState) -> None:
+        """The node has applied a commit of the engine in force, or restored a checkpoint; `state` is its epoch's."""
+        if (instance := self.running.get(state.config.instance)) is None:
+            return
+        while instance.commits and instance.commits[0].index <= commit.index:
+            instance.pop()
+        if commit.index > instance.index:
+            instance.index = commit.index
+            instance.engine.skip(commit, state.config, state.setup)
+
+    def take_late(self) -> tuple[Commit, ...]:
+        """What earlier engines have committed past their boundary, for the record."""
+        if len(self.running) > 1:
+            for instance in self.running.values():
+                self._drain(instance)
+        late, self._late = tuple(self._late), []
+        return late
+
+    def durable(self) -> tuple[list[tuple[bytes, bytes]], list[bytes]]:
+        """All engines' records, and the entries that they still answer for."""
+        records = [(topic, record) for topic, kept in self.dormant.items() for record in kept]
+        entries: list[bytes] = []
+        for instance in self.running.values():
+            durable = instance.engine.durable()
+            records += [(instance.topic, record) for record in durable.records]
+            entries += [*sorted(durable.entries), *(entry for commit in instance.commits for entry in commit.entries)]
+        return records, entries
+
+    def _left_seamlessly(self, state: ControlState) -> Configuration | None:
+        """A leaver's engine goes on answering for the rounds of the old configuration, but is not started again."""
+        ended = state.ended
+        return ended if ended and ended.epoch == state.config.epoch and ended.instance in self.running else None
+
+    def _start(self, start: Start) -> None:
+        context = self._context
+        try:
+            engine = context.world.load_engine(start.config.engine)
+        except MissingCode as error:
+            self.missing = str(error)
+            return
+        records = self.dormant.pop(notes.engine_topic(start.config), [])
+        start = Start(start.config, start.setup, start.last, records, start.transition)
+        self.running[start.config.instance] = Instance(context, engine, start)
+        frontier = wire.Frontier(context.history.height, context.replica.state.linked, fresh=True)
+        context.outbox.send(start.config.weights, frontier)
+        log.debug("started %s for epoch %d", start.config.engine, start.config.epoch)
+
+    def _stop(self, instance: Instance) -> None:
+        self._drain(instance)
+        del self.running[instance.id]
+        state = self._context.replica.state
+        if instance.id in (state.config.instance, state.attempt and state.attempt.config.instance):
+            # It may have to run again, and must not have forgotten its votes.
+            self.dormant[instance.topic] = list(instance.engine.durable().records)
+
+    def _drain(self, instance: Instance) -> None:
+        while instance.commits and instance.epoch < self._context.replica.state.config.epoch:
+            commit = instance.pop()
+            if commit.entries and len(self._late) < _MAX_LATE:
+                self._late.append(commit)
+                self._context.counters["dropped_tail"] += 1

@@ -1,0 +1,176 @@
+"""The replicated state, as a pure function of the commits: the sanitizer, the executor and the chain of headers."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from gauss.base import limits, merkle
+from gauss.base.codec import encode
+from gauss.base.crypto import Crypto, Notary, digest
+from gauss.base.errors import MissingCode
+from gauss.control.sanitizer import Request, Sanitizer
+from gauss.execution.app import App
+from gauss.execution.executor import Executed, Executor, Restorer
+from gauss.model.batches import result_leaf
+from gauss.model.checkpoints import Manifest
+from gauss.model.configuration import AppPin
+from gauss.model.control import ControlState
+from gauss.model.genesis import Genesis
+from gauss.model.history import Commit, Fate, Header, Post, Step
+
+_NOTHING = bytes(32)
+
+# What replaying costs beside the bytes themselves, so that many small commands also bring a checkpoint near.
+_COST_PER_COMMIT = 4 * limits.KIB
+_COST_PER_ENTRY = 2 * limits.KIB
+_COST_PER_CALL = 256
+
+
+class Applied(NamedTuple):
+    step: Step
+    outcomes: list[tuple[bytes, Request, Executed]]
+    """For each request: its entry's id, and what the executor made of it."""
+    cost: int
+
+
+class Ending(NamedTuple):
+    """The last height of the previous configuration."""
+
+    header: Header
+    commit: Commit
+    setup: tuple[Post, ...]
+
+
+class Replica:
+    def __init__(self, genesis: Genesis, crypto: Crypto, load_app: Callable[[AppPin], type[App]]) -> None:
+        """The state at height 0. If that needs code or a checkpoint that is not here, `lacks` says so."""
+        self.notary = Notary(crypto, genesis.digest())
+        self._genesis, self._load_app = genesis, load_app
+        self.sanitizer = Sanitizer(self.notary, ControlState(genesis.config, genesis.setup, genesis.access))
+        self.commit: Commit | None = None
+        """The running engine's last."""
+        self.issuing: Header | None = None
+        self.ending: Ending | None = None
+        """Both are kept until the change's link is in the log. No checkpoint is taken before that."""
+        self.cost = 0
+        """Of replaying from the last checkpoint."""
+        self._upgraded = False
+        self.begin(Executor(genesis.config.app, lambda _: App))
+        self.lacks = "it has not received the state that this cluster was restored from"
+        self.retry()
+
+    @property
+    def state(self) -> ControlState:
+        return self.sanitizer.state
+
+    def retry(self) -> None:
+        """Look again for the genesis application's code."""
+        if self.lacks and self._genesis.origin is None:
+            try:
+                self.begin(Executor(self._genesis.config.app, self._load_app))
+            except MissingCode as error:
+                self.lacks = str(error)
+
+    def begin(self, executor: Executor) -> None:
+        """Take this as the application's state at height 0."""
+        origin = self._genesis.origin
+        self.executor, self.lacks = executor, ""
+        self._set_header(
+            Header(
+                height=0,
+                config=0,
+                position=executor.position,
+                time=origin.time if origin else 0,
+                previous=self.notary.cluster,
+                commit=_NOTHING,
+                results=_NOTHING,
+                state=executor.digest,
+                control=self.sanitizer.digest,
+            )
+        )
+
+    def restore(self, manifest: Manifest, executor: Executor) -> None:
+        self.sanitizer = Sanitizer(self.notary, manifest.control)
+        self.executor, self.commit, self.lacks = executor, manifest.commit, ""
+        self.issuing = self.ending = None
+        self.cost, self._upgraded = 0, False
+        self._set_header(manifest.header)
+
+    def load(self, manifest: Manifest, parts: Iterable[bytes]) -> None:
+        """Restore from verified parts."""
+        restorer = Restorer(self._load_app)
+        for part in parts:
+            restorer.add(part)
+        self.restore(manifest, restorer.finish())
+
+    def manifest(self, parts: tuple[bytes, ...]) -> Manifest:
+        return Manifest(self.header, self.state, self.commit, parts)
+
+    def deadline(self) -> int | None:
+        """The earliest time at which a commit would have an effect by its time alone."""
+        return min((at for at in (self.sanitizer.deadline, self.executor.deadline()) if at is not None), default=None)
+
+    def take_checkpoint(self, least_cost: int) -> bool:
+        """Whether this is a checkpoint height. Spacing them by the state's size keeps their cost per write flat."""
+        if self.issuing or self.ending or not (self._upgraded or self.cost >= max(least_cost, self.executor.size)):
+            return False
+        self.cost, self._upgraded = 0, False
+        return True
+
+    def apply(self, commit: Commit, entries: Sequence[bytes], late: tuple[Commit, ...] = ()) -> Applied:
+        """Run the next commit. `MissingCode` leaves everything as it was."""
+        before, sanitizer, executor = self.state, self.sanitizer, self.executor
+        config, height, time = before.config, self.header.height + 1, max(self.header.time, commit.time)
+        upgrade = self.commit is None and config.epoch > 0 and config.app != executor.pin
+        if upgrade:
+            self._load_app(config.app)
+        executor.advance(time, config.quota)
+        if upgrade:
+            executor.upgrade(config.app)
+            # Later members then need only the new code.
+            self._upgraded = True
+
+        fates, leaves, outcomes = bytearray(), [], []
+        cost = _COST_PER_COMMIT + _COST_PER_ENTRY * len(entries) + sum(map(len, entries))
+        for entry_id, request in zip(commit.entries, sanitizer.read(commit, entries, time), strict=True):
+            if isinstance(request, Fate):
+                fates.append(request)
+                continue
+            executed = executor.execute(entry_id, *request, config.number, height)
+            fates.append(executed.fate)
+            outcomes.append((entry_id, request, executed))
+            if executed.fate is Fate.EXECUTED:
+                leaves.append(result_leaf(entry_id, executed.results))
+                cost += _COST_PER_CALL * executed.calls
+
+        after = self.state
+        issued = sanitizer.transition if self.issuing is None else None
+        header = Header(
+            height,
+            config.number,
+            executor.position,
+            time,
+            self.digest,
+            digest(encode(commit)),
+            merkle.root(leaves),
+            executor.digest,
+            sanitizer.digest,
+            digest(encode(issued)) if issued else None,
+            after.config.digest if after.config is not config else None,
+        )
+        self._set_header(header)
+        self.cost += cost
+        self.commit = commit if after.config.epoch == config.epoch else None
+        if after is not before:
+            self._track_change(before, commit)
+        return Applied(Step(header, commit, bytes(fates), tuple(leaves), late), outcomes, cost)
+
+    def _track_change(self, before: ControlState, commit: Commit) -> None:
+        if self.header.successor:
+            self.issuing, self.ending = None, Ending(self.header, commit, before.setup)
+        elif self.state.ended is None:
+            self.ending = None
+        if self.header.issues:
+            self.issuing = self.header
+
+    def _set_header(self, header: Header) -> None:
+        self.header, self.digest = header, header.digest()

@@ -1,0 +1,62 @@
+"""Who is who, as far as this node's state and its chain can tell."""
+
+from msgspec.structs import replace
+
+from gauss.model.chain import Chain
+from gauss.model.configuration import Member
+from gauss.model.control import ControlState
+
+_TURN = 0.03
+
+
+class Roster:
+    """Fixed until the control state or the chain changes."""
+
+    def __init__(self, me: bytes, state: ControlState, chain: Chain) -> None:
+        config, access = state.config, state.access
+        coming = state.attempt.config.members if state.attempt else ()
+        leaving = state.ended.members if state.ended else ()
+        newest = chain.newest.members if chain.newest.number > config.number else ()
+        moved = dict(access.moved)
+
+        def located(*members: Member) -> tuple[Member, ...]:
+            by_key = {member.key: member for member in members}
+            return tuple(replace(m, address=moved[key]) if key in moved else m for key, m in by_key.items())
+
+        self.state = state
+        self.member = me in config.weights
+        self.turn = _TURN * list(config.weights).index(me) if self.member else 0.0
+        """How long to wait before doing what any member could do, so that usually only one does it."""
+        self.joining = not self.member and any(member.key == me for member in coming)
+        self.following = any(follower.key == me for follower in access.followers)
+        self.leaves_at = _removed_in(me, chain)
+        """The first configuration in the chain that no longer has this node, if there is one."""
+        self.hints = located(*config.members, *coming, *newest)
+        self.validators = tuple({m.key: None for m in (*config.members, *leaving, *newest) if m.key != me})
+        """Those whose word on the history can count."""
+        everyone = (*located(*leaving, *config.members, *coming, *newest), *access.followers)
+        self.insiders = {member.key: member for member in everyone if member.key != me}
+        """Those who may see everything."""
+        self.retired = frozenset(state.retired)
+        self.operators = frozenset(operator.key for operator in access.operators)
+        self.clients = self.operators | {grant.key for grant in access.clients}
+        self.former = frozenset(
+            key for number in range(config.number, chain.newest.number) for key in chain.config(number).weights
+        )
+
+    def knows(self, node: bytes) -> bool:
+        return node in self.insiders or node in self.retired or node in self.former
+
+    def addresses(self) -> dict[bytes, tuple[str, ...]]:
+        """Whom to dial. A spare waits to be called, and a follower has no business with other followers."""
+        if self.member:
+            return {key: (member.address,) for key, member in self.insiders.items()}
+        if self.joining or self.following or self.leaves_at is not None:
+            return {member.key: (member.address,) for member in self.hints if member.key in self.insiders}
+        return {}
+
+
+def _removed_in(me: bytes, chain: Chain) -> int | None:
+    if me in chain.newest.weights:
+        return None
+    return next((n + 1 for n in reversed(range(chain.newest.number)) if me in chain.config(n).weights), None)

@@ -1,0 +1,1 @@
+"""Keeping up without an engine: vouching for headers, the feed that learners follow, and state transfer."""

@@ -1,0 +1,137 @@
+"""Follows the feed: steps from one validator, and everyone's word on their headers."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from random import Random
+
+from gauss import wire
+from gauss.base import limits
+from gauss.base.codec import encode
+from gauss.base.crypto import digest
+from gauss.base.errors import Malformed
+from gauss.model.configuration import Configuration
+from gauss.model.history import Step
+from gauss.sync import feed
+from gauss.sync.history import History
+from gauss.sync.witness import Witness
+
+PATIENCE = 0.5
+_MAX_BUFFERED = 128 * limits.MIB
+
+
+@dataclass
+class Lesson:
+    step: Step
+    entries: list[bytes] = field(default_factory=list)
+    size: int = 0
+
+
+class Learner:
+    def __init__(self, history: History, witness: Witness, peers: wire.Peers, random: Random) -> None:
+        self._history, self._witness, self._peers, self._random = history, witness, peers, random
+        self._teachers: list[bytes] = []
+        self._lessons: deque[Lesson] = deque()
+        self._buffered = 0
+        self._acknowledged = 0
+        self._taken = 0
+        self._next = 0
+        self._patience = PATIENCE
+        self._progress = 0.0
+        self._passed_over: set[bytes] = set()
+        self.source: bytes | None = None
+
+    def follow(self, validators: Sequence[bytes], behind: bool, now: float) -> None:
+        """Follow these connected validators. A source that leaves us `behind` for too long is passed over."""
+        if not behind:
+            self._progress = now
+        elif self.source and now - self._progress > self._patience:
+            self._patience = min(2 * self._patience, 16 * PATIENCE)
+            self.pass_over()
+        self._peers.send([peer for peer in self._teachers if peer not in validators], wire.Unfollow())
+        self._teachers = [peer for peer in self._teachers if peer in validators]
+        height = self._history.height
+        if height != self._acknowledged:
+            self._acknowledge()
+        if self.source not in self._teachers and validators:
+            if self._passed_over.issuperset(validators):
+                self._passed_over.clear()
+            candidates = [peer for peer in validators if peer not in self._passed_over]
+            ahead = [peer for peer in candidates if self._witness.heights.get(peer, 0) > height]
+            self._drop_source()
+            self.source = self._random.choice(ahead or candidates)
+            self._progress, self._next = now, height + 1
+            self._teachers = [peer for peer in self._teachers if peer != self.source]
+        for peer in validators:
+            if peer not in self._teachers:
+                self._teachers.append(peer)
+                self._peers.send((peer,), wire.Follow(height, bodies=peer == self.source))
+
+    def stop(self) -> None:
+        self._peers.send(self._teachers, wire.Unfollow())
+        self._teachers = []
+        self._drop_source()
+
+    def lost(self, peer: bytes) -> None:
+        """The peer no longer feeds us, or may have missed our request."""
+        if peer in self._teachers:
+            self._teachers.remove(peer)
+        if peer == self.source:
+            self._drop_source()
+
+    def pass_over(self) -> None:
+        """Take another source, and ask everyone anew."""
+        if self.source:
+            self._passed_over.add(self.source)
+        self.stop()
+
+    def on_feed(self, peer: bytes, step: Step, size: int) -> None:
+        # What an earlier request left in flight does not fit the present one, and is let go.
+        if peer != self.source or step.header.height != self._next:
+            return
+        if step.header.commit != digest(encode(step.commit)):
+            raise Malformed("a step whose commit is not its header's")
+        self._next += 1
+        self._lessons.append(Lesson(step))
+        self._grow(size)
+
+    def on_bodies(self, peer: bytes, entries: Sequence[bytes]) -> None:
+        if peer != self.source or not self._lessons:
+            return
+        lesson = self._lessons[-1]
+        wanted = lesson.step.commit.entries[len(lesson.entries) : len(lesson.entries) + len(entries)]
+        if tuple(map(digest, entries)) == wanted:
+            lesson.entries += entries
+            self._grow(sum(map(len, entries)))
+
+    def next(self, config: Configuration, now: float) -> Lesson | None:
+        """The step after our own last, once it is whole and f+1 vouch for it."""
+        height = self._history.height
+        while self._lessons and self._lessons[0].step.header.height <= height:
+            size = self._lessons.popleft().size
+            self._buffered -= size
+            self._taken += size
+            self._progress, self._patience = now, PATIENCE
+        if self._taken > feed.WINDOW_BYTES // 4 or height - self._acknowledged > feed.WINDOW_HEIGHTS // 4:
+            self._acknowledge()
+        if not self._lessons:
+            return None
+        lesson = self._lessons[0]
+        if len(lesson.entries) < len(lesson.step.commit.entries):
+            return None
+        return lesson if self._witness.vouched(config, height + 1, lesson.step.header.digest()) else None
+
+    def _acknowledge(self) -> None:
+        self._taken, self._acknowledged = 0, self._history.height
+        self._peers.send(self._teachers, wire.Followed(self._acknowledged))
+
+    def _grow(self, size: int) -> None:
+        self._lessons[-1].size += size
+        self._buffered += size
+        if self._buffered > _MAX_BUFFERED or len(self._lessons) > 2 * feed.WINDOW_HEIGHTS:
+            self.pass_over()
+
+    def _drop_source(self) -> None:
+        self.source = None
+        self._lessons.clear()
+        self._buffered = 0

@@ -1,0 +1,63 @@
+"""The checkpoints that peers say they have, and the signatures on them."""
+
+from collections.abc import Collection
+
+from gauss import wire
+from gauss.model.chain import Chain, signers
+from gauss.model.checkpoints import Certificate
+from gauss.model.history import CHECKPOINT
+
+_Name = tuple[int, int, bytes]
+
+
+def _name(certificate: Certificate) -> _Name:
+    return certificate.height, certificate.config, certificate.manifest
+
+
+class Offers:
+    def __init__(self, chain: Chain) -> None:
+        self._chain = chain
+        self._offered: dict[bytes, list[_Name]] = {}
+        self._signatures: dict[_Name, dict[bytes, bytes]] = {}
+
+    def hear(self, peer: bytes, checkpoints: wire.Checkpoints, validators: Collection[bytes]) -> None:
+        self._offered = {key: names for key, names in self._offered.items() if key in validators}
+        self._offered[peer] = [_name(certificate) for certificate in checkpoints.certificates]
+        self._signatures = {name: self._signatures.get(name, {}) for names in self._offered.values() for name in names}
+        for certificate in checkpoints.certificates:
+            known = self._signatures[_name(certificate)]
+            unknown = {
+                key
+                for config in self._chain.witnesses(certificate.config, certificate.height)
+                for key in config.weights
+                if key not in known
+            }
+            good = signers(self._chain.notary, unknown, CHECKPOINT, certificate.manifest, certificate.signatures)
+            known.update((key, signature) for key, signature in dict(certificate.signatures).items() if key in good)
+
+    def complete(self, own: Certificate) -> Certificate | None:
+        """`own`, whose signatures are known to be good, with those of peers, if together they certify it."""
+        signatures = self._signatures.get(_name(own), {}) | dict(own.signatures)
+        if self._chain.vouched(own.config, own.height, signatures) is None:
+            return None
+        return Certificate(own.height, own.config, own.manifest, tuple(signatures.items()))
+
+    def certified(self) -> list[Certificate]:
+        """Oldest first."""
+        found = (self.complete(Certificate(*name, ())) for name in sorted(self._signatures))
+        return [certificate for certificate in found if certificate]
+
+    def holders(self, certificate: Certificate) -> list[bytes]:
+        return [peer for peer, names in self._offered.items() if _name(certificate) in names]
+
+    def dissenters(self, own: Certificate) -> list[bytes]:
+        """The peers whose checkpoint at this height is another."""
+        return [
+            peer
+            for peer, names in self._offered.items()
+            if any(height == own.height and manifest != own.manifest for height, _, manifest in names)
+        ]
+
+    def withdraw(self, peer: bytes, certificate: Certificate) -> None:
+        """Stop asking this peer for this checkpoint, until it offers it again."""
+        self._offered[peer] = [name for name in self._offered.get(peer, ()) if name != _name(certificate)]
