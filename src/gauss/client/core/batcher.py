@@ -267,7 +267,7 @@ class Batcher:
         for index, request in enumerate(flight.requests):
             if request.waiter.done():
                 continue
-            if expired and not request.write:
+            if failure.fault is Fault.CANCELLED or (expired and not request.write):
                 again.append(request)
             elif expired or (isinstance(error, Denied) and not flight.tracked):
                 request.waiter.set_exception(self._doubt(flight, index, error))
@@ -292,10 +292,7 @@ class Batcher:
         """What to tell the caller of a call that was sent and got no answer."""
         if not flight.requests[index].write:
             return type(error)(*error.args)
-        name = self._name(flight, index)
-        return OutcomeUnknown(
-            f"the write may or may not have run: {error}\nsettle it with `gauss outcome {name}`", name
-        )
+        return OutcomeUnknown(f"the write may or may not have run: {error}", self._name(flight, index))
 
     def _sweep(self, now: float) -> None:
         """Time out what is overdue. A batch stays open without its callers, since its session cannot go past it."""

@@ -1,6 +1,6 @@
 """Takes events from a driver and hands them to the roster, the batcher and the errands."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import count
 from math import inf
 from random import Random
@@ -13,6 +13,7 @@ from gauss.client.core.batcher import MAX_CALL_BYTES, WINDOW_BYTES, Batcher
 from gauss.client.core.calls import Decode, Request, Waiter
 from gauss.client.core.roster import Network, Peer, Roster
 from gauss.model.chain import Chain
+from gauss.model.configuration import Member
 from gauss.wire import Links, Message, Reason, Refused, Reply, decode_message
 
 DEFAULT_TIMEOUT = 10.0
@@ -56,15 +57,16 @@ class Core:
         now: Callable[[], float],
         random: Random,
         *,
-        addresses: Mapping[bytes, str] | None = None,
+        hints: Iterable[Member] = (),
+        learned: Callable[[], None] = lambda: None,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
-        """`now` is in seconds and never jumps. `addresses` are tried beside those in the newest configuration."""
+        """`now` is in seconds and never jumps. `hints` are dialled too; `learned` is called after each `Links`."""
         self.chain = chain
         self.signer = signer
         self.now = now
         self.timeout = timeout
-        self.roster = Roster(chain, network, now, addresses or {})
+        self.roster = Roster(chain, network, now, hints)
         self.batcher = Batcher(self.roster, signer, network, now, random)
         self.ids = count(1)
         """For the `id` of a message."""
@@ -73,6 +75,7 @@ class Core:
         self.errands_due = inf
         self.closed: str | None = None
         self._network = network
+        self._learned = learned
         self._errands: dict[Errand, None] = {}
 
     # From the user.
@@ -219,6 +222,7 @@ class Core:
                 self.batcher.repeat(self.roster.validators)
             elif not greeted and peer in self.roster.validators:
                 self.batcher.repeat([peer])
+            self._learned()
             self._changed()
 
     def _changed(self) -> None:

@@ -140,8 +140,8 @@ class Submission(Question):
         if not self._sent:
             return super().expire()
         why = self.core.roster.diagnosis()
-        message = f"the order may or may not take effect: {why}\nsee `gauss status`; submitting it again is safe"
-        return self.fail(OutcomeUnknown(message, self._order.hex()))
+        message = f"the order may or may not take effect: {why}; submitting it again is safe"
+        return self.fail(OutcomeUnknown(message, ""))
 
 
 class Backtrack(Question):

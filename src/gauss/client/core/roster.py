@@ -41,27 +41,25 @@ class Peer:
     """The newest configuration that it claims."""
     asked: int | None = None
     """The configuration after which we last asked it for links."""
-    hints: dict[bytes, str] = field(default_factory=dict)
-    guests: dict[bytes, str] = field(default_factory=dict)
+    hints: dict[bytes, Member] = field(default_factory=dict)
+    guests: dict[bytes, Member] = field(default_factory=dict)
     """Further nodes that it named in a report, such as followers."""
 
 
-def addresses_of(members: Iterable[Member]) -> dict[bytes, str]:
-    """The well-formed addresses among a bounded number of members that somebody else has named."""
-    addresses = {}
+def _dialable(members: Iterable[Member]) -> dict[bytes, Member]:
+    """A bounded number of the members that somebody else has named, if their addresses are well formed."""
+    found = {}
     for member in list(members)[:MAX_HINTS]:
         try:
             split_address(member.address)
         except Invalid:
             continue
-        addresses[member.key] = member.address
-    return addresses
+        found[member.key] = member
+    return found
 
 
 class Roster:
-    def __init__(
-        self, chain: Chain, network: Network, now: Callable[[], float], addresses: Mapping[bytes, str]
-    ) -> None:
+    def __init__(self, chain: Chain, network: Network, now: Callable[[], float], hints: Iterable[Member]) -> None:
         self.chain = chain
         self.peers: dict[bytes, Peer] = {}
         self.by_connection: dict[int, Peer] = {}
@@ -72,12 +70,12 @@ class Roster:
         self.refusals: dict[bytes, str] = {}
         """The nodes that have turned our key away, and why."""
         self.troubles: dict[bytes, str] = {}
-        """Why the last attempt to reach a node failed."""
+        """Why the last attempt to reach a node failed. The empty key stands for the user's endpoints."""
         self.strangers: set[bytes] = set()
         """The nodes at whose address another cluster answers."""
         self._network = network
         self._now = now
-        self._addresses = dict(addresses)
+        self._hints = _dialable(hints)
         self.targets: dict[bytes, list[str]] = {}
         self._redial()
 
@@ -95,7 +93,7 @@ class Roster:
         del self.peers[peer.key]
         if peer.hints and peer.key in self.chain.newest.weights:
             # A validator that leaves may have been the only one to say where the others went.
-            self._addresses |= {key: at for key, at in peer.hints.items() if key in self.chain.newest.weights}
+            self._hints |= {key: hint for key, hint in peer.hints.items() if key in self.chain.newest.weights}
         self._count()
 
     def drop(self, peer: Peer) -> None:
@@ -107,7 +105,7 @@ class Roster:
         before = self.chain.newest
         peer.offset = message.time / 1000 - self._now()
         peer.newest = message.newest
-        peer.hints = addresses_of(message.hints)
+        peer.hints = _dialable(message.hints)
         self.refusals.pop(peer.key, None)
         try:
             for link in message.links:
@@ -117,7 +115,7 @@ class Roster:
                 # A coming validator refuses every key until it has caught up.
                 self.refusals.clear()
                 members = self.chain.newest.weights
-                self._addresses = {key: address for key, address in self._addresses.items() if key in members}
+                self._hints = {key: hint for key, hint in self._hints.items() if key in members}
             self._count()
             self._redial(urgent=self.chain.newest is not before)
         self.ask_for_links()
@@ -132,8 +130,17 @@ class Roster:
 
     def invite(self, sender: bytes, members: Iterable[Member]) -> None:
         """Dial these nodes too, in place of those that this sender named before."""
-        self.peers[sender].guests = addresses_of(members)
+        self.peers[sender].guests = _dialable(members)
         self._redial()
+
+    def vouched_hints(self) -> tuple[Member, ...]:
+        """The coming validators and the new addresses that f+1 validators name."""
+        config = self.chain.newest
+        named: dict[Member, list[bytes]] = {}
+        for peer in self.validators:
+            for member in peer.hints.values():
+                named.setdefault(member, []).append(peer.key)
+        return tuple(member for member, keys in named.items() if member not in config.members and config.vouches(keys))
 
     def time(self, settle: bool) -> int | None:
         """The validators' median clock, in milliseconds. Liars are a minority of a quorum; `settle` takes f+1."""
@@ -155,9 +162,8 @@ class Roster:
             detail = next(detail for key, detail in self.refusals.items() if key in config.weights)
             return Denied(f"the cluster refuses this key: {detail}")
         if self.strangers and not self.peers and self.strangers >= self.targets.keys():
-            return Unavailable(
-                "another cluster answers at this cluster's addresses; check cluster.toml, or give a live --endpoint"
-            )
+            why = self.troubles[config.members[0].key]
+            return Unavailable(f"none of this cluster's validators is at its address: {why}")
         return None
 
     def diagnosis(self) -> str:
@@ -169,6 +175,8 @@ class Roster:
             if member.key not in reached:
                 why = self.refusals.get(member.key) or self.troubles.get(member.key) or "no answer"
                 absent.setdefault(why, []).append(member.name)
+        if b"" in self.troubles and not reached:
+            absent.setdefault(self.troubles[b""], []).append("endpoint")
         reasons = "; ".join(f"{', '.join(names)}: {why}" for why, names in absent.items())
         if not reached:
             return f"no validator can be reached ({reasons}); start the cluster, or give a live --endpoint"
@@ -185,15 +193,15 @@ class Roster:
 
     def _redial(self, urgent: bool = False) -> None:
         config = self.chain.newest
-        sources = [self._addresses, {member.key: member.address for member in config.members}]
+        sources = [self._hints, {member.key: member for member in config.members}]
         for peer in self.peers.values():
             if peer.guide or peer.key in config.weights:
                 sources += peer.hints, peer.guests
         targets: dict[bytes, list[str]] = {}
         for source in sources:
-            for key, address in source.items():
-                if address not in (known := targets.setdefault(key, [])):
-                    known.append(address)
+            for key, member in source.items():
+                if member.address not in (known := targets.setdefault(key, [])):
+                    known.append(member.address)
         if targets == self.targets and not urgent:
             return
         self.targets = targets

@@ -1,0 +1,52 @@
+"""Renews a lease until it is closed or lost."""
+
+from typing import Any
+
+from gauss.base.errors import GaussError, OutcomeUnknown, Unavailable
+from gauss.client.core.core import Core
+from gauss.client.core.errands import Stream
+
+RENEWALS = 3
+"""In each time to live."""
+
+
+class Keeping(Stream[None]):
+    """It yields nothing, and fails when the lease is lost. It is the waiter of its own renewals."""
+
+    def __init__(self, core: Core, lease: int, ttl: float, asked_at: float) -> None:
+        super().__init__(core)
+        self._lease = lease
+        self._ttl = ttl
+        self._asked_at = asked_at
+        self._renew_at: float | None = asked_at + ttl / RENEWALS
+        # The cluster counts from when it runs a renewal, which is after we ask for it.
+        self._safe_until = asked_at + ttl
+
+    def alive(self) -> bool:
+        return self.core.running(self) and self.core.now() < self._safe_until
+
+    def step(self, now: float) -> None:
+        super().step(now)
+        if now >= self._safe_until:
+            self.fail(Unavailable(f"lease {self._lease} was not renewed within its time to live"))
+            return
+        if self._renew_at is not None and now >= self._renew_at:
+            self._renew_at, self._asked_at = None, now
+            self.core.call(self, "renew_lease", {"lease": self._lease}, timeout=self._safe_until - now)
+        self.wake(self._renew_at or self._safe_until)
+
+    def done(self) -> bool:
+        return self._renew_at is not None or not self.core.running(self)
+
+    def set_result(self, value: Any, /) -> None:
+        if self.alive():
+            self._safe_until = self._asked_at + self._ttl
+        self._renew_at = self._asked_at + self._ttl / RENEWALS
+        self.wake(self._renew_at)
+
+    def set_exception(self, error: BaseException, /) -> None:
+        if isinstance(error, OutcomeUnknown):
+            self._renew_at = self.core.now()
+            self.wake()
+        elif isinstance(error, GaussError):
+            self.fail(error)

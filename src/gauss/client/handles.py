@@ -1,0 +1,190 @@
+"""What stays open after a call returns: watchers, leases, locks and channels. `blocking` wraps each for threads."""
+
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator
+from contextlib import suppress
+from functools import wraps
+from math import inf
+from typing import Any, Generic, ParamSpec, Self, TypeVar
+
+from gauss.base.errors import GaussError, OutcomeUnknown, Unavailable
+from gauss.client.core.core import decode_any
+from gauss.client.core.errands import Stream
+from gauss.client.core.keeping import Keeping
+from gauss.client.core.nodes import Line
+from gauss.client.core.watching import Watching
+from gauss.client.driver import Driver
+from gauss.kv.types import Fence
+from gauss.model.batches import Event
+from gauss.wire import Message
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+class Handle:
+    async def close(self) -> None:
+        raise NotImplementedError
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+H = TypeVar("H", bound=Handle, covariant=True)
+
+
+class Opening(Coroutine[Any, Any, H]):
+    """A coroutine that gives a handle, and that can also follow `async with` or `async for` directly."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, H]) -> None:
+        self._coroutine = coroutine
+
+    def send(self, value: Any, /) -> Any:
+        return self._coroutine.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._coroutine.throw(*error)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    def __await__(self) -> Generator[Any, Any, H]:
+        return self._coroutine.__await__()
+
+    async def __aenter__(self) -> H:
+        self._handle = await self._coroutine
+        return self._handle
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._handle.close()
+
+    async def __aiter__(self: "Opening[AsyncWatcher[T]]") -> AsyncIterator[T]:
+        async with self as watcher:
+            async for item in watcher:
+                yield item
+
+
+def opening(function: Callable[P, Coroutine[Any, Any, H]]) -> Callable[P, Opening[H]]:
+    @wraps(function)
+    def start(*args: P.args, **kwargs: P.kwargs) -> Opening[H]:
+        return Opening(function(*args, **kwargs))
+
+    return start
+
+
+async def _take(driver: Driver, stream: Stream[T], timeout: float | None) -> T | None:
+    if not driver.touch(lambda core: core is stream.core):
+        raise Unavailable("this belongs to the process that opened it; open it again after a fork")
+    deadline = inf if timeout is None else stream.core.deadline(timeout)
+    while (item := driver.touch(lambda _: stream.take())) is None:
+        if not await driver.wait(lambda _, waiter: stream.park(waiter, deadline)):
+            break
+    return item
+
+
+def _close(driver: Driver, stream: Stream[Any]) -> bool:
+    """Say whether it was open. A child process leaves its parent's alone."""
+    if stream.closed or not driver.touch(lambda core: core is stream.core):
+        return False
+    driver.touch(lambda _: stream.close())
+    return True
+
+
+class AsyncWatcher(Handle, Generic[T]):
+    """Events in order, each exactly once. `revision` and `index` say where a new watch would carry on."""
+
+    def __init__(self, driver: Driver, prefix: str, revision: int, index: int, convert: Callable[[Event], T]) -> None:
+        self.revision = revision
+        self.index = index
+        self._driver = driver
+        self._convert = convert
+        self._stream = driver.touch(lambda core: Watching(core, prefix, (revision, index)))
+
+    async def next(self, timeout: float | None = None) -> T | None:
+        """The next event; None once the watcher is closed, or if none comes within `timeout` seconds."""
+        event = await _take(self._driver, self._stream, timeout)
+        if event is None:
+            return None
+        self.revision, self.index = event.position, event.index + 1
+        return self._convert(event)
+
+    async def close(self) -> None:
+        _close(self._driver, self._stream)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        if (item := await self.next()) is None:
+            raise StopAsyncIteration
+        return item
+
+
+class AsyncLease(Handle):
+    """A lease that the client renews. Closing it deletes the keys that were put with it."""
+
+    def __init__(self, driver: Driver, lease: int, ttl: float, asked_at: float) -> None:
+        self.id = lease
+        self._driver = driver
+        self._stream = driver.touch(lambda core: Keeping(core, lease, ttl, asked_at))
+        self._patience = min(ttl, self._stream.core.timeout)
+
+    @property
+    def held(self) -> bool:
+        """False for good once it is closed, revoked, or has gone a whole time to live without a renewal."""
+        return self._stream.alive()
+
+    async def wait_lost(self, timeout: float | None = None) -> bool:
+        """Wait until it is no longer held, and say whether that is so."""
+        with suppress(GaussError):
+            await _take(self._driver, self._stream, timeout)
+        return not self.held
+
+    async def close(self) -> None:
+        """Give it up now, or if the cluster cannot be reached, let it run out."""
+        if _close(self._driver, self._stream):
+            with suppress(Unavailable, OutcomeUnknown):
+                await self._driver.call("revoke_lease", {"lease": self.id}, decode_any, True, self._patience)
+
+
+class AsyncLock(Handle):
+    """A lock, or a won election. Pass `fence` to every write that must not outlive it."""
+
+    def __init__(self, name: str, token: int, lease: AsyncLease) -> None:
+        self.name = name
+        self.token = token
+        """Greater than that of every earlier holder."""
+        self.fence = Fence(name, token)
+        self.lease = lease
+
+    @property
+    def held(self) -> bool:
+        return self.lease.held
+
+    async def wait_lost(self, timeout: float | None = None) -> bool:
+        """Wait until it is no longer held, and say whether that is so."""
+        return await self.lease.wait_lost(timeout)
+
+    async def close(self) -> None:
+        await self.lease.close()
+
+
+class AsyncChannel(Handle):
+    """Raw messages to and from one node, which are that node's word only. It fails when the connection breaks."""
+
+    def __init__(self, driver: Driver, line: Line) -> None:
+        self.key = line.key
+        self._driver = driver
+        self._line = line
+
+    async def send(self, message: Message) -> None:
+        self._driver.touch(lambda _: self._line.send(message))
+
+    async def receive(self, timeout: float | None = None) -> Message | None:
+        """The next message of any kind but `Reply`, or None if there is none in time."""
+        return await _take(self._driver, self._line, self._line.core.timeout if timeout is None else timeout)
+
+    async def close(self) -> None:
+        _close(self._driver, self._line)
