@@ -20,10 +20,10 @@ _STUCK = 2.0
 
 
 class CatchUp:
-    def __init__(
-        self, context: Context, checkpointer: Checkpointer, install: Callable[[Manifest, Executor], None]
-    ) -> None:
-        self._context, self._checkpointer, self._install = context, checkpointer, install
+    def __init__(self, context: Context, checkpointer: Checkpointer) -> None:
+        self._context, self._checkpointer = context, checkpointer
+        self.fetched: tuple[Manifest, Executor] | None = None
+        """A checkpoint that has arrived whole and is durable, for the node to take."""
         self.learner = Learner(context.history, context.witness, context.outbox, context.world.random)
         self.following = False
         self._transfer: tuple[Transfer, Restorer] | None = None
@@ -143,7 +143,7 @@ class CatchUp:
             executor = self._transfer[1].finish()
             self._checkpointer.store.certify(transfer.certificate)
             self._transfer, self._new, self._progress, self.obstacle = None, False, now, ""
-            self._install(transfer.manifest, executor)
+            self.fetched = (transfer.manifest, executor)
             self.due = 0
         elif transfer.work(now):
             self.due = now

@@ -45,6 +45,7 @@ class Checkpointer:
         self._certified: set[int] = set()
         self._job: _Job | None = None
         self._known: set[int] = set()
+        self._parts: dict[int, int] = {}
         self._asked: dict[int, deque[wire.WantPart]] = {}
         self._read_at: dict[int, float] = {}
         self._write_at = self._ask_at = 0.0
@@ -91,6 +92,7 @@ class Checkpointer:
         self._certified.discard(height)
         self._known.discard(height)
         self._read_at.pop(height, None)
+        self._parts.pop(height, None)
         self.due = 0
 
     def offer(self, missing: int = 0) -> wire.Checkpoints:
@@ -150,7 +152,9 @@ class Checkpointer:
                 log.warning("%s", error)
                 continue
             signature = context.notary.sign(context.world.signer, CHECKPOINT, digest(data))
-            own = Certificate(height, decode_manifest(data).header.config, digest(data), ((context.me, signature),))
+            manifest = decode_manifest(data)
+            self._parts[height] = max(1, len(manifest.parts))
+            own = Certificate(height, manifest.header.config, digest(data), ((context.me, signature),))
             if (stored := self.store.certificate(height)) and stored.manifest == own.manifest:
                 own = replace(own, signatures=tuple((dict(stored.signatures) | dict(own.signatures)).items()))
             self.own[height] = own
@@ -208,13 +212,11 @@ class Checkpointer:
                 del self._asked[connection_id]
 
     def _read(self, want: wire.WantPart, now: float) -> bytes | None:
-        if want.height not in self.own:
+        if want.height not in self.own or (want.index or 0) >= self._parts[want.height]:
             return None
         self._read_at[want.height] = now
         try:
             return self.store.manifest(want.height) if want.index is None else self.store.part(want.height, want.index)
-        except IndexError:
-            return None
         except StoreError as error:
             log.warning("no longer serving the checkpoint at height %d: %s", want.height, error)
             del self.own[want.height]

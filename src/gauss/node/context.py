@@ -2,16 +2,20 @@
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
 
 from gauss import wire
 from gauss.base.codec import encode
+from gauss.base.errors import MissingCode
+from gauss.execution.executor import Hung
 from gauss.mempool.pool import Pool
 from gauss.mempool.supply import Supply
 from gauss.model.chain import Chain
 from gauss.model.genesis import Genesis
-from gauss.node import notes
+from gauss.model.history import Commit
+from gauss.node import diagnosis, notes
 from gauss.node.outbox import Outbox
-from gauss.node.replica import Replica
+from gauss.node.replica import Applied, Replica
 from gauss.node.roster import Roster
 from gauss.node.world import World
 from gauss.storage.journal import Journal
@@ -41,15 +45,31 @@ class Context:
         self.seen: dict[bytes, notes.Seen] = {}
         self.halted = ""
         """Why this node has stopped executing for good, if it has."""
+        self.obstacle = ""
+        """The code that the next commit needs and that is not here."""
+        self.retry_at = 0.0
+        """When to look again at what this node lacks."""
 
     @property
     def whole(self) -> bool:
         """Whether the state is usable, and at least as new as the one for which the journal's notes were written."""
         return not self.replica.lacks and self.replica.header.height >= self.journal.base
 
+    def execute(self, commit: Commit, entries: Sequence[bytes], late: tuple[Commit, ...] = ()) -> Applied | None:
+        try:
+            return self.replica.apply(commit, entries, late)
+        except MissingCode as error:
+            log.warning("waiting for code: %s", error)
+            self.obstacle, self.retry_at = str(error), self.world.now() + 1
+        except Hung:
+            executor = self.replica.executor
+            self.halt(diagnosis.hung(*(executor.running or (executor.position, "?"))))
+            executor.running = None
+        return None
+
     def halt(self, reason: str) -> None:
         if not self.halted:
-            self.halted = reason
+            self.halted, self.retry_at = reason, 0.0
             log.error("stopped executing: %s", reason)
 
     def accuse(self, evidence: wire.Evidence) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from gauss.base.errors import Malformed
 from gauss.model.batches import decode_batch, decode_calls
 from gauss.model.entries import BATCH, split
-from gauss.node.context import Context
+from gauss.storage.journal import Journal
 
 _REMEDY = (
     "If this is the only such node, replace it with `gauss reconfigure`; if not, export the last certified state "
@@ -13,8 +13,7 @@ _REMEDY = (
 )
 
 
-def diverged(context: Context, height: int, against: str) -> str:
-    journal = context.journal
+def diverged(journal: Journal, height: int, against: str) -> str:
     step, before = journal.step(height), journal.step(height - 1)
     where = f"height {height}"
     if step:

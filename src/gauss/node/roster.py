@@ -28,6 +28,7 @@ class Roster:
         self.turn = _TURN * list(config.weights).index(me) if self.member else 0.0
         """How long to wait before doing what any member could do, so that usually only one does it."""
         self.joining = not self.member and any(member.key == me for member in coming)
+        self._named = me in chain.newest.weights
         self.following = any(follower.key == me for follower in access.followers)
         self.leaves_at = _removed_in(me, chain)
         """The first configuration in the chain that no longer has this node, if there is one."""
@@ -49,7 +50,7 @@ class Roster:
 
     def addresses(self) -> dict[bytes, tuple[str, ...]]:
         """Whom to dial. A spare waits to be called, and a follower has no business with other followers."""
-        if self.member:
+        if self.member or self._named:
             return {key: (member.address,) for key, member in self.insiders.items()}
         if self.joining or self.following or self.leaves_at is not None:
             return {member.key: (member.address,) for member in self.hints if member.key in self.insiders}
