@@ -1,11 +1,13 @@
 """Configurations from what people ask for, with a default for all that they leave out."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from gauss.base import limits
 from gauss.base.crypto import ED25519
+from gauss.base.errors import Invalid
 from gauss.engine import check_configuration, find_engine
+from gauss.folders.keys import Card
 from gauss.model.configuration import AppPin, Configuration, Member, most_faults
 
 
@@ -49,3 +51,10 @@ def make_configuration(
     )
     check_configuration(kind, config, ED25519)
     return config
+
+
+def weigh(cards: Sequence[Card], weights: Mapping[str, int]) -> list[Member]:
+    """The members that these cards stand for, with a weight of 1 unless one is given by name."""
+    if unknown := sorted(weights.keys() - {card.name for card in cards}):
+        raise Invalid(f"a weight is given for {unknown[0]!r}, which is not one of the validators")
+    return [card.member(weights.get(card.name, 1)) for card in cards]

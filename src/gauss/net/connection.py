@@ -74,6 +74,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closing = True
+        self._deliver = self._owner.deliver  # Breaks the cycle through `_shake`, which would wait for the collector.
         self._owner.lost(self)
 
     def data_received(self, data: bytes) -> None:
@@ -89,15 +90,16 @@ class Connection(asyncio.Protocol):
                 except ssl.SSLWantReadError:
                     break
                 except ssl.SSLError as error:
-                    return self.abort(Malformed(f"TLS failed: {error.reason}"))
+                    self.abort(Malformed(f"TLS failed: {error.reason}"))
+                    return
                 if not record:
-                    return self.abort(Unavailable("it closed the connection"))
+                    self.abort(Unavailable("it closed the connection"))
+                    return
                 self._split(record)
         if self._allowance is not None:
             self._allowance -= len(data)
             if self._allowance < 0:
                 self.abort(Malformed("its handshake is too long"))
-        return None
 
     def send(self, messages: Sequence[bytes]) -> None:
         transport = self.transport

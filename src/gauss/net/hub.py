@@ -59,7 +59,8 @@ class Hub:
         self._server: asyncio.Server | None = None
         self._stopped = False
 
-    def __len__(self) -> int:
+    @property
+    def connections(self) -> int:
         return len(self._open)
 
     async def listen(self, address: str, seed: bytes) -> None:

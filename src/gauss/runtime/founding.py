@@ -1,0 +1,145 @@
+"""Making homes, and whole clusters for one machine."""
+
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gauss.base import limits
+from gauss.base.crypto import ED25519
+from gauss.base.errors import Invalid
+from gauss.engine import find_engine, set_up_together
+from gauss.folders.cluster import ADMIN_KEY, CLIENT_KEY, CLUSTER_FILE, read_genesis, render_genesis
+from gauss.folders.code import Source, copy_code, install
+from gauss.folders.configure import make_configuration, weigh
+from gauss.folders.files import sync_folder, write_new
+from gauss.folders.home import Home, render_settings
+from gauss.folders.keys import new_seed, node_card, write_card, write_key
+from gauss.model.access import Access, Grant, Operator
+from gauss.model.configuration import split_address
+from gauss.model.genesis import Genesis, Origin
+from gauss.runtime.disk import RealDisk
+from gauss.runtime.lock import lock_home
+from gauss.storage.journal import Journal
+
+PORTS = 200
+"""A cluster's nodes listen from its base port on, and serve metrics from 100 above it. The last port stays free."""
+METRICS_OFFSET = PORTS // 2
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What `create_cluster` makes."""
+
+    validators: int = 4
+    spares: int = 0
+    engine: str = "simplex"
+    base_port: int = 7100
+    host: str = "127.0.0.1"
+    faults: int | None = None
+    quorum: int | None = None
+    weights: Mapping[str, int] = field(default_factory=dict)
+    settings: Mapping[str, int] = field(default_factory=dict)
+    quota: int = limits.DEFAULT_QUOTA_BYTES
+
+
+def create_home(
+    path: Path, name: str, address: str, *, listen: str | None = None, metrics: str = "", seed: bytes | None = None
+) -> Home:
+    """A home with a fresh key and an empty store, and no cluster yet.
+
+    Only here is a store made. A key whose store is lost may have voted, and must never start afresh.
+    """
+    seed = seed or new_seed()
+    card = node_card(name, address, ED25519.signer(seed))
+    settings = render_settings(listen or _listen_for(address), metrics)
+    home = Home(path)
+    with _creating(path, [home.key_file, home.card_file, home.data, home.settings_file]):
+        home.data.mkdir(mode=0o700)
+        Journal.create(RealDisk(home.data), card.public)
+        write_key(home.key_file, seed)
+        write_card(home.card_file, card)
+        write_new(home.settings_file, settings)  # Last, since this file is what marks a home.
+    return home
+
+
+def complete_home(home: Home, folder: Path) -> None:
+    """Give a home the code and the cluster.toml of a cluster's folder. Its node may be running, waiting for them."""
+    genesis = read_genesis(folder)
+    copy_code(folder, home.path)
+    home.adopt(genesis)
+
+
+def create_cluster(
+    folder: Path,
+    layout: Layout,
+    source: Source,
+    *,
+    origin: Origin | None = None,
+    populate: Callable[[Home, Genesis], None] | None = None,
+) -> Genesis:
+    """Make a cluster's folder, whole or not at all. `populate` is called for each validator's home, to fill its store.
+
+    This one process sees every key, so the cluster is only as safe as this machine.
+    """
+    count = layout.validators + layout.spares
+    if count >= METRICS_OFFSET:
+        raise Invalid(f"one folder holds at most {METRICS_OFFSET - 1} nodes; make the others with `gauss home`")
+    if not 0 < layout.base_port <= 65536 - PORTS:
+        raise Invalid(f"the base port must be from 1 to {65536 - PORTS}, to leave room for {PORTS} ports")
+    host = f"[{layout.host.strip('[]')}]" if ":" in layout.host else layout.host
+    seeds = [new_seed() for _ in range(count)]
+    signers = [ED25519.signer(seed) for seed in seeds]
+    cards = [node_card(f"v{i + 1}", f"{host}:{layout.base_port + i}", signer) for i, signer in enumerate(signers)]
+    config = make_configuration(
+        weigh(cards[: layout.validators], layout.weights),
+        layout.engine,
+        source.pin,
+        faults=layout.faults,
+        quorum=layout.quorum,
+        settings=layout.settings,
+        quota=layout.quota,
+    )
+    files = [folder / name for name in (CLUSTER_FILE, ADMIN_KEY, CLIENT_KEY, *(card.name for card in cards))]
+    with _creating(folder, files):
+        setup = set_up_together(find_engine(config.engine), config, signers[: layout.validators], ED25519)
+        admin, client = (write_key(folder / name, new_seed()).key for name in (ADMIN_KEY, CLIENT_KEY))
+        genesis = Genesis(config, setup, Access((Operator("admin", admin),), 1, (Grant("client", client),)), origin)
+        for i, (card, seed) in enumerate(zip(cards, seeds, strict=True)):
+            metrics = f"127.0.0.1:{layout.base_port + METRICS_OFFSET + i}"
+            home = create_home(folder / card.name, card.name, card.member().address, metrics=metrics, seed=seed)
+            install(source, home.path)
+            if populate and i < layout.validators:
+                populate(home, genesis)
+            home.adopt(genesis)
+        install(source, folder)
+        write_new(folder / CLUSTER_FILE, render_genesis(genesis))
+    return genesis
+
+
+def _listen_for(address: str) -> str:
+    """A loopback address itself, else every interface: a public name or address need not be one of the host's own."""
+    host, port = split_address(address)
+    return address if host in ("localhost", "::1") or host.startswith("127.") else f"[::]:{port}"
+
+
+@contextmanager
+def _creating(folder: Path, paths: Sequence[Path]) -> Iterator[None]:
+    """Refuse if any of the paths exists. If the block fails, take away what it made."""
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    with lock_home(Home(folder)):
+        for path in paths:
+            if path.exists() or path.is_symlink():
+                raise Invalid(f"{path} exists already and is never overwritten; choose another folder")
+        try:
+            yield
+        except BaseException:
+            for path in [folder] if is_new else paths:
+                if path.is_dir():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink(missing_ok=True)
+            raise
+    sync_folder(folder.absolute().parent)

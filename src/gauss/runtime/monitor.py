@@ -1,0 +1,162 @@
+"""/metrics, /healthz and /readyz. They are served between the node's steps, so no thread competes with it."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from http import HTTPStatus
+from pathlib import Path
+from typing import cast
+
+from gauss.base.errors import Invalid
+from gauss.net.hub import Hub, serve
+from gauss.runtime.driver import Driver
+from gauss.wire import Report
+
+_MAX_VISITS = 32
+_MAX_REQUEST_BYTES = 8192
+_VISIT_SECONDS = 5
+
+Sample = tuple[dict[str, str], float]
+
+
+class Monitor:
+    def __init__(self, name: str, key: bytes, driver: Driver, hub: Hub) -> None:
+        self._name = name
+        self._key = key
+        self._driver = driver
+        self._hub = hub
+        self._started = time.time()
+        self._server: asyncio.Server | None = None
+        self._visits: dict[asyncio.Transport, asyncio.TimerHandle] = {}
+
+    async def listen(self, address: str) -> None:
+        try:
+            self._server = await serve(address, lambda: _Visit(self._visits, self._answer)) if address else None
+        except Invalid as error:
+            logging.getLogger("gauss").error("running without metrics: %s; change `metrics` in node.toml", error)
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+        for transport in list(self._visits):
+            transport.abort()
+
+    def _answer(self, path: bytes) -> tuple[HTTPStatus, str]:
+        if self._driver.ended.done():
+            return HTTPStatus.SERVICE_UNAVAILABLE, "stopping\n"
+        if path == b"/healthz":
+            return HTTPStatus.OK, "ok\n"
+        if path == b"/readyz":
+            problem = unready(self._driver.node.report(), self._key)
+            return (HTTPStatus.SERVICE_UNAVAILABLE, f"{problem}\n") if problem else (HTTPStatus.OK, "ready\n")
+        if path == b"/metrics":
+            return HTTPStatus.OK, "".join(_family(*each) for each in self._metrics(self._driver.node.report()))
+        return HTTPStatus.NOT_FOUND, "there are /metrics, /healthz and /readyz\n"
+
+    def _metrics(self, report: Report) -> Iterator[tuple[str, str, float | list[Sample]]]:
+        driver, config, header, facts = self._driver, report.control.config, report.header, report.facts
+        info = {"node": self._name, "version": str(facts["version"]), "engine": config.engine}
+        reached = {self._key, *report.connected}
+        peers: list[Sample] = [({"peer": m.name}, m.key in reached) for m in config.members if m.key != self._key]
+        events: list[Sample] = [({"event": name}, count) for name, count in sorted(driver.node.counters.items())]
+        yield "gauss_info", "The node's name, its version and the running engine.", [(info, 1)]
+        yield "gauss_ready", "1 if /readyz says yes.", not unready(report, self._key)
+        yield "gauss_halted", "1 if the node has stopped executing.", bool(report.halted)
+        yield "gauss_validator", "1 if the node is a validator.", self._key in config.weights
+        yield "gauss_config", "The number of the configuration in force.", config.number
+        yield "gauss_epoch", "The number of handovers.", config.epoch
+        yield "gauss_changing", "1 during a change.", bool(report.control.attempt or report.control.ended)
+        yield "gauss_upgrade_failed", "1 if the application's migration failed.", bool(report.upgrade_error)
+        yield "gauss_faults", "f, the faulty weight that the configuration tolerates.", config.faults
+        yield "gauss_quorum_weight", "The weight of a quorum.", config.quorum
+        yield "gauss_connected_weight", "The weight of the validators that this node reaches.", config.weight(reached)
+        yield "gauss_peer_connected", "1 for each validator that this node is connected to.", peers
+        yield "gauss_equivocations", "Proofs held that a validator contradicted itself.", len(report.evidence)
+        yield "gauss_commits_total", "Commits applied: the height.", header.height
+        yield "gauss_commands_total", "Commands executed: the position.", header.position
+        yield "gauss_last_commit_timestamp_seconds", "The time of the newest commit.", header.time / 1000
+        yield "gauss_checkpoint_height", "The height of the newest checkpoint.", report.checkpoint
+        yield "gauss_pending_entries", "Entries that wait to be executed.", report.pending
+        yield "gauss_state_bytes", "The size of the application's state.", report.state_bytes
+        yield "gauss_quota_bytes", "The size at which the state may not grow.", config.quota
+        yield "gauss_connections", "Open connections, of nodes and clients.", self._hub.connections
+        yield "gauss_received_messages_total", "Messages received.", driver.received
+        yield "gauss_received_bytes_total", "Bytes of messages received.", driver.received_bytes
+        yield "gauss_steps_total", "Steps of the node.", driver.watchdog.turns
+        yield "gauss_step_seconds_total", "Time spent in steps, disk syncs included.", driver.busy_seconds
+        yield "gauss_events_total", "Notable events in the node and its engine.", events
+        if "disk_free" in facts:
+            yield "gauss_disk_free_bytes", "Free space on the store's disk.", float(facts["disk_free"])
+            yield "gauss_disk_size_bytes", "The size of the store's disk.", float(facts["disk_total"])
+        yield "process_cpu_seconds_total", "CPU time used.", time.process_time()
+        yield "process_start_time_seconds", "When the node started.", self._started
+        with suppress(OSError):  # Only Linux says.
+            pages = int(Path("/proc/self/statm").read_bytes().split()[1])
+            yield "process_resident_memory_bytes", "Memory in use.", pages * os.sysconf("SC_PAGE_SIZE")
+
+
+def unready(report: Report, key: bytes) -> str:
+    """Why this node is not doing its part, or nothing if it is."""
+    config = report.control.config
+    if report.halted:
+        return "it has stopped executing; see its log"
+    if key not in config.weights and all(key != follower.key for follower in report.control.access.followers):
+        return "it is neither a validator nor a follower"
+    if not config.is_quorum({key, *report.connected}):
+        return "it is not connected to a quorum"
+    return ""
+
+
+def _family(name: str, meaning: str, samples: float | list[Sample]) -> str:
+    """One metric in Prometheus's text format."""
+    lines = [f"# HELP {name} {meaning}", f"# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}"]
+    for labels, value in samples if isinstance(samples, list) else [({}, samples)]:
+        pairs = ",".join(f'{label}="{text.translate(_ESCAPES)}"' for label, text in labels.items())
+        lines.append(f"{name}{{{pairs}}} {+value}" if pairs else f"{name} {+value}")
+    return "\n".join(lines) + "\n"
+
+
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+
+
+class _Visit(asyncio.Protocol):
+    """One request, on a connection of its own."""
+
+    def __init__(
+        self, visits: dict[asyncio.Transport, asyncio.TimerHandle], answer: Callable[[bytes], tuple[HTTPStatus, str]]
+    ) -> None:
+        self._visits = visits
+        self._answer = answer
+        self._request = b""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        if len(self._visits) >= _MAX_VISITS:
+            oldest = next(iter(self._visits))
+            self._visits.pop(oldest).cancel()
+            oldest.abort()
+        self._visits[self._transport] = asyncio.get_running_loop().call_later(_VISIT_SECONDS, self._transport.abort)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if timer := self._visits.pop(self._transport, None):
+            timer.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        self._request += data
+        if len(self._request) > _MAX_REQUEST_BYTES:
+            self._transport.abort()
+        elif b"\r\n\r\n" in self._request:
+            method, _, rest = self._request.partition(b" ")
+            status, text = HTTPStatus.METHOD_NOT_ALLOWED, "use GET\n"
+            if method in (b"GET", b"HEAD"):
+                status, text = self._answer(rest.partition(b" ")[0].partition(b"?")[0])
+            body = text.encode()
+            head = (
+                f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
+                f"Content-Length: {len(body)}\r\nAllow: GET, HEAD\r\nConnection: close\r\n\r\n"
+            )
+            self._transport.write(head.encode() + (b"" if method == b"HEAD" else body))
+            self._transport.close()
