@@ -46,6 +46,7 @@ class Node:
         self.skew = 0.0
         self.log = []  # The commits applied. Only the first `floor` are sure to survive a crash.
         self.floor = 0
+        self.skipped = 0  # A record that reaches the disk takes along the commits skipped to before it.
         self.records, self.held = [], set()  # On disk.
         self.unsynced, self.unsynced_held = [], set()
         self.pending = {}  # Entry id -> when it arrived.
@@ -168,16 +169,21 @@ class Node:
         random = self.cluster.random
         if not self.frozen:
             self.work()
-        self.records += self.unsynced[: random.randint(0, len(self.unsynced))]
+        self.write(self.unsynced[: random.randint(0, len(self.unsynced))])
         self.held |= self.unsynced_held
         lose = random.choice((0, 1, 3, len(self.log))) if lose is None else lose
         del self.log[max(self.floor, len(self.log) - lose) :]
         self.done = {entry for commit in self.log for entry in commit.entries}
-        self.engine, self.frozen, self.wake = None, False, None
+        self.engine, self.frozen, self.wake, self.skipped = None, False, None, 0
         self.unsynced, self.unsynced_held, self.pending = [], set(), {}
         self.inbox, self.outbox, self.commits = [], [], []
         for other in self.cluster.nodes:
             other.poke()
+
+    def write(self, records):
+        if records:
+            self.records += records
+            self.floor = max(self.floor, self.skipped)
 
     def compact(self):
         """Prune as after a checkpoint. The entries of applied commits stay in the node's log."""
@@ -214,7 +220,7 @@ class Node:
         if self.unsynced or self.unsynced_held:
             self.syncs += 1
             self.busy_until = self.now() + self.cluster.sync_time
-            self.records += self.unsynced
+            self.write(self.unsynced)
             self.held |= self.unsynced_held
             self.unsynced, self.unsynced_held = [], set()
         outbox, commits, self.outbox, self.commits = self.outbox, self.commits, [], []
@@ -236,6 +242,7 @@ class Node:
     def skip_to(self, index):
         for commit in self.cluster.log[len(self.log) : index]:
             self.apply(commit)
+        self.skipped = index
         self.cluster.counts["harness.skip"] += 1
         start = self.make_start()
         self.engine.skip(self.log[-1], start.config, start.setup)

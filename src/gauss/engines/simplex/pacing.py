@@ -1,0 +1,79 @@
+"""How long to wait, and for whom not to wait at all. Nothing here bears on safety."""
+
+from collections import deque
+
+from gauss.engine import Configuration, Host
+
+MOMENT = 0.005
+LONGEST_RETRY = 2.0
+LONGEST_BENCH = 60.0
+
+
+class Timeouts:
+    def __init__(self, least: float, most: float) -> None:
+        self._least, self._most = least, max(least, most)
+        self._samples: deque[float] = deque(maxlen=9)
+        self._typical = 0.0
+        self.view = least
+
+    def committed(self, took: float | None) -> None:
+        """Note a commit, and how long after its proposal it came. A median is beyond a few slow leaders' reach."""
+        if took is not None:
+            self._samples.append(took)
+            self._typical = sorted(self._samples)[len(self._samples) // 2]
+        self.view = min(max(self._least, 4 * self._typical), self._most)
+
+    def expired(self) -> None:
+        self.view = min(2 * self.view, self._most)
+
+    def retry(self, tries: int, behind: bool) -> float:
+        """How long a member that makes no progress waits before it asks its peers again."""
+        first = max(MOMENT, self._typical) if behind else self.view / 2
+        return min(first * (1 << min(tries, 10)), LONGEST_RETRY)
+
+
+class Leaders:
+    """The rotation, and the leaders whose views are given up at once."""
+
+    def __init__(self, host: Host, config: Configuration) -> None:
+        self._host, self._config = host, config
+        self._keys = tuple(config.weights)
+        self._silent: set[bytes] = set()
+        self._strikes: dict[bytes, tuple[int, float]] = {}
+        self._benched: dict[bytes, float] = {}
+
+    def of(self, view: int) -> bytes:
+        return self._keys[(view - 1) % len(self._keys)]
+
+    def keeps_up(self, member: bytes) -> None:
+        self._silent.discard(member)
+
+    def is_absent(self, view: int, final: int) -> bool:
+        leader = self.of(view)
+        if leader == self._host.key:
+            return False
+        if not self._host.connected(leader):
+            return True
+        # Suspicion can be wrong, so after a whole rotation with nothing final every leader gets its time again.
+        if view - final > len(self._keys):
+            return False
+        return leader in self._silent or self._host.now() < self._benched.get(leader, 0.0)
+
+    def failed(self, view: int, final: int, timeout: float) -> None:
+        """Note a nullified view. A leader that keeps talking and keeps failing sits out, for longer each time."""
+        leader, now = self.of(view), self._host.now()
+        if leader == self._host.key:
+            return
+        if not self.is_absent(view, final):
+            strikes, last = self._strikes.get(leader, (0, now))
+            strikes = 1 if now - last > 2 * LONGEST_BENCH else min(strikes + 1, 8)
+            self._strikes[leader] = strikes, now
+            if strikes > 1:
+                self._bench(leader, now + min(timeout * (1 << 2 * strikes) / 2, LONGEST_BENCH))
+        self._silent.add(leader)
+
+    def _bench(self, leader: bytes, until: float) -> None:
+        self._host.count("simplex.leader_benched")
+        self._benched[leader] = until
+        while self._config.weight(self._benched) > self._config.faults:
+            del self._benched[min(self._benched, key=self._benched.__getitem__)]
