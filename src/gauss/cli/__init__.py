@@ -22,7 +22,23 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
         "install": ("create:install", "Put an application's code in homes."),
     },
     "Use it": {
-        # Data commands.
+        "put": ("store:put", "Set a key."),
+        "get": ("store:get", "Print a key's value."),
+        "delete": ("store:delete", "Delete a key."),
+        "list": ("store:list_keys", "Print the keys with a prefix."),
+        "incr": ("store:incr", "Add to a counter."),
+        "cas": ("store:cas", "Set a key if it holds what you expect."),
+        "txn": ("store:txn", "Compare and change several keys at once."),
+        "watch": ("store:watch", "Follow the changes to keys."),
+        "lease": ("coordination:lease", "Grant, renew, keep or revoke a lease."),
+        "lock": ("coordination:lock", "Hold a lock, or run a command under one."),
+        "elect": ("coordination:elect", "Stand for leader."),
+        "leader": ("coordination:leader", "Print who leads."),
+        "call": ("calls:call", "Call a method of the application."),
+        "methods": ("calls:methods", "List the application's methods."),
+        "events": ("calls:events", "Follow the application's events."),
+        "outcome": ("calls:outcome", "Settle a request that timed out."),
+        "verify": ("calls:verify", "Check a receipt, offline."),
     },
     "Operate it": {
         # Operators' commands.
@@ -89,7 +105,8 @@ def main() -> NoReturn:
         status = 130
     except OutcomeUnknown as error:
         warn(str(error))
-        click.echo(f"Ask with `gauss outcome {error.request_id}`.", err=True)
+        if error.request_id:
+            click.echo(f"Ask with `gauss outcome {error.request_id}`.", err=True)
         status = 3
     except GaussError as error:
         warn(str(error))

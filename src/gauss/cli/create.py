@@ -122,9 +122,7 @@ def home(
         return
     say(f"Made the home of {name} in {path}. Its public card is {made.card_file}.")
     if cluster_id:
-        say(
-            f"It is for cluster {cluster_id[:12]}. Run it with `gauss node`; give the card to `gauss reconfigure --add`."
-        )
+        say(f"It is for cluster {cluster_id[:12]}. Start it, and give the card to `gauss reconfigure --add`.")
     else:
         say("It has no cluster yet. Give the card to `gauss found` or `gauss reconfigure --add`, then `gauss adopt`.")
 

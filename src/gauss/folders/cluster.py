@@ -99,7 +99,7 @@ def render_genesis(genesis: Genesis) -> bytes:
         clients=tuple(_Client(c.name, c.key.hex(), c.write, c.prefixes, c.methods) for c in access.clients),
         followers=tuple(_Node.of(member) for member in access.followers),
         settings=dict(config.settings),
-        restored_from=origin and _Origin(origin.cluster.hex(), origin.height, origin.time, origin.parts.hex()),
+        restored_from=_Origin(origin.cluster.hex(), origin.height, origin.time, origin.parts.hex()) if origin else None,
         setup=tuple(_Post(post.author.hex(), post.data.hex()) for post in genesis.setup),
     )
     if _genesis(file) != genesis:
@@ -146,7 +146,7 @@ def _genesis(file: _File) -> Genesis:
         config,
         tuple(Post(raw(post.author), raw(post.data)) for post in file.setup),
         access,
-        origin and Origin(raw(origin.cluster), origin.height, origin.time, raw(origin.parts)),
+        Origin(raw(origin.cluster), origin.height, origin.time, raw(origin.parts)) if origin else None,
     )
 
 

@@ -48,6 +48,8 @@ class Hub:
         self.deliver: Callable[[int, bytes | memoryview], None] = handler.on_message
         self.failures: dict[str, GaussError] = {}
         """Why the last attempt failed, for each address that is being dialled in vain."""
+        self.on_failure: Callable[[bytes, str, GaussError], None] = lambda key, address, error: None
+        """Told of each attempt of `dial` or `dial_endpoints` that fails."""
         self._handler = handler
         self._loop = asyncio.get_running_loop()
         self._numbers = itertools.count(1)
@@ -228,6 +230,7 @@ class Hub:
                     if str(error) != str(self.failures.get(address)):
                         _log.info("cannot reach %s", error)
                     self.failures[address] = error
+                    self.on_failure(key, address, error)
             while reached in self._dialled:
                 wake.clear()
                 await wake.wait()

@@ -57,7 +57,8 @@ def create_home(
     home = Home(path)
     with _creating(path, [home.key_file, home.card_file, home.data, home.settings_file]):
         home.data.mkdir(mode=0o700)
-        Journal.create(RealDisk(home.data), card.public)
+        with RealDisk(home.data) as disk:
+            Journal.create(disk, card.public)
         write_key(home.key_file, seed)
         write_card(home.card_file, card)
         write_new(home.settings_file, settings)  # Last, since this file is what marks a home.

@@ -78,10 +78,11 @@ async def _serve(home: Home, name: str, settings: Settings, endpoints: Sequence[
     genesis = home.genesis()
     hub = Hub(genesis.digest(), signer, driver, is_node=True)
     version = importlib.metadata.version("gauss-smr")
+    disk = RealDisk(home.data)
     world = World(
         signer=signer,
         crypto=ED25519,
-        disk=RealDisk(home.data),
+        disk=disk,
         network=hub,
         now=time.monotonic,
         time=lambda: time.time_ns() // 1_000_000,
@@ -109,6 +110,7 @@ async def _serve(home: Home, name: str, settings: Settings, endpoints: Sequence[
         driver.stop()
         monitor.close()
         await hub.shut_down()
+        disk.close()
     _log.info("%s has stopped", name)
     return node.retired
 
