@@ -1,0 +1,331 @@
+"""One member's roles in Raft, and the elections that change them.
+
+There are no heartbeats. A follower that has work and hears nothing asks its leader, and campaigns if no answer comes.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from gauss.base.limits import KIB, MIB
+from gauss.engine import Commit, Configuration, Durable, Engine, FaultModel, Host, Post, Setting, Start, encode
+from gauss.engines.raft.log import Log
+from gauss.engines.raft.messages import (
+    MAX_SLOT_ENTRIES,
+    Ack,
+    Append,
+    Canvass,
+    Grant,
+    Message,
+    Resigned,
+    Slot,
+    decode_message,
+)
+from gauss.engines.raft.replication import WINDOW, Follower, Leader
+
+MOMENT = 0.005
+FIRST_RETRY = 0.02
+LONGEST_ROUND_TRIP = 5.0
+COURTEOUS_TRIES = 4
+"""For this many tries a member stands back for a rival. After that only chance decides, as the rival may be cut off."""
+
+
+@dataclass(slots=True)
+class Campaign:
+    binding: bool
+    grants: set[bytes]
+
+
+class Raft(Engine):
+    tolerates: ClassVar[FaultModel] = "crash"
+    settings: ClassVar[Mapping[str, Setting]] = {
+        "timeout_ms": Setting(250, 10, 60_000, "the least wait for a silent leader; it grows on a slow network"),
+        "pipeline": Setting(4, 1, WINDOW, "the most slots that a leader has uncommitted"),
+        "batch_entries": Setting(1024, 1, MAX_SLOT_ENTRIES, "the most entries in a slot"),
+        "batch_bytes": Setting(4 * MIB, KIB, 16 * MIB, "the most bytes of entries in a slot"),
+    }
+
+    def __init__(self, host: Host, start: Start) -> None:
+        config = start.config
+        self._host, self._config, self._key = host, config, host.key
+        self._least_timeout = self.setting(config, "timeout_ms") / 1000
+        self._pipeline = self.setting(config, "pipeline")
+        self._max_entries = self.setting(config, "batch_entries")
+        self._max_bytes = self.setting(config, "batch_bytes")
+        first_leader = max(config.weights, key=config.weights.__getitem__)
+        self._log = Log(host, start, first_leader)
+        self._role: Leader | Follower | Campaign | None = None
+
+        self._handed_over: list[Commit] = []
+        self._round_trip = 0.0
+        self._timed: tuple[int, float] | None = None
+        """A slot whose commit is being timed, and when it was proposed."""
+        self._waiting: float | None = None
+        """Since when this member has waited: a leader for a commit, a follower for its leader."""
+        self._nudges = 0
+        self._tries = 0
+        self._campaign_at = 0.0
+
+        if self._log.term == 1 and first_leader != host.key:
+            self._follow(first_leader)
+        elif not start.records and start.last is None:
+            self._role = Leader(host, config, self._log)
+
+    # The contract.
+
+    def receive(self, sender: bytes, message: bytes) -> None:
+        if sender not in self._config.weights or sender == self._key:
+            return
+        item, log = decode_message(message), self._log
+        if item.term > log.term:
+            log.set_ballot(item.term, None)
+            self._become(None)
+        role = self._role
+        if item.term < log.term:
+            if isinstance(role, Leader):
+                role.greet(sender)
+            elif isinstance(item, Append | Ack | Canvass):
+                self._send((sender,), Ack(log.term, 0))
+            return
+        match item:
+            case Append():
+                follower = role if isinstance(role, Follower) else self._follow(sender)
+                follower.on_append(item)
+                self._round_trip = min(item.round_trip_ms / 1000, LONGEST_ROUND_TRIP)
+                self._stop_waiting()
+            case Ack() if isinstance(role, Leader):
+                role.on_ack(sender, item)
+            case Ack() if item.asks:
+                self._send((sender,), Resigned(log.term))
+            case Resigned() if isinstance(role, Follower) and role.leader == sender:
+                self._become(None)
+            case Canvass() if item.binding:
+                self._on_vote_request(sender, item)
+            case Canvass():
+                self._on_pre_vote_request(sender, item)
+            case Grant() if isinstance(role, Campaign) and role.binding == item.binding:
+                role.grants.add(sender)
+
+    def step(self) -> float | None:
+        self._handed_over = []
+        wake = None
+        if isinstance(self._role, Follower):
+            wake = self._step_follower(self._role)
+        if not isinstance(self._role, Leader | Follower):
+            wake = self._step_election()
+        if isinstance(self._role, Leader):
+            wake = self._step_leader(self._role)
+        if wake is None and self._handed_over and self._host.has_work():
+            return self._host.now() + MOMENT
+        return wake
+
+    def skip(self, commit: Commit, config: Configuration, setup: Sequence[Post]) -> None:
+        term = self._log.term
+        agreed = self._log.skip(commit)
+        if self._log.term > term:
+            self._become(None)
+        elif isinstance(self._role, Follower) and agreed:
+            self._role.skipped()
+        elif isinstance(self._role, Follower):
+            self._follow(self._role.leader).ask()
+        elif not agreed:
+            self._become(None)
+
+    def durable(self) -> Durable:
+        return self._log.durable()
+
+    def reconnected(self, peer: bytes) -> None:
+        if isinstance(self._role, Leader) and peer in self._config.weights:
+            self._role.greet(peer)
+        elif isinstance(self._role, Follower) and peer == self._role.leader:
+            self._role.ask()
+        elif isinstance(self._role, Campaign) and peer in self._config.weights:
+            self._canvass((peer,), self._role.binding)
+
+    # Leading.
+
+    def _step_leader(self, leader: Leader) -> float | None:
+        log, now = self._log, self._host.now()
+        self._commit_as(leader)
+        while log.last - log.committed < self._pipeline and self._host.has_work() and (entries := self._take_entries()):
+            self._propose(entries)
+            self._commit_as(leader)
+        nothing_came = self._waiting is not None and now >= self._waiting + MOMENT
+        if nothing_came and log.last == log.committed and self._has_work():
+            self._propose(())
+            self._commit_as(leader)
+        since = self._wait_if(self._has_work())
+        wake = None
+        if since is not None and log.last == log.committed:
+            wake = since + MOMENT
+        elif since is not None:
+            patience = max(2 * self._timeout(), self._backoff())
+            if now >= since + patience and not leader.hears_quorum(now - patience):
+                self._host.count("raft.stepped_down")
+                self._send(self._config.weights, Resigned(log.term))
+                self._become(None)
+                return now
+            due, wake = self._nudge(since, self._timeout() / 2)
+            if due:
+                self._host.count("raft.resend")
+                leader.resend()
+        leader.replicate(self._round_trip)
+        return wake
+
+    def _take_entries(self) -> tuple[bytes, ...]:
+        on_their_way = {entry for commit in self._handed_over for entry in commit.entries}
+        for slot in self._log.after(self._log.committed):
+            on_their_way.update(slot.entries)
+        return self._host.propose(on_their_way, self._max_entries, self._max_bytes)
+
+    def _propose(self, entries: tuple[bytes, ...]) -> None:
+        log = self._log
+        if log.last == log.committed:
+            self._stop_waiting()
+        log.write(log.last + 1, Slot(log.term, self._host.time(), entries))
+        self._timed = self._timed or (log.last, self._host.now())
+
+    def _commit_as(self, leader: Leader) -> None:
+        if self._log.last > self._log.committed:
+            leader.advance_commit()
+        if self._timed and self._timed[0] <= self._log.committed:
+            took = min(self._host.now() - self._timed[1], self._timeout(), LONGEST_ROUND_TRIP)
+            self._round_trip += (took - self._round_trip) / 4
+            self._timed = None
+        if self._hand_over():
+            self._stop_waiting()
+
+    # Following.
+
+    def _follow(self, leader: bytes) -> Follower:
+        follower = Follower(self._host, self._config, self._log, leader, self._max_bytes)
+        self._become(follower)
+        return follower
+
+    def _step_follower(self, follower: Follower) -> float | None:
+        follower.step()
+        self._hand_over()
+        if (since := self._wait_if(self._has_work())) is None:
+            return None
+        if not self._host.connected(follower.leader) or self._host.now() >= since + self._timeout():
+            self._host.count("raft.leader_lost")
+            self._become(None)
+            return None
+        due, wake = self._nudge(since, self._timeout() / 3)
+        if due:
+            follower.ask()
+            follower.step()
+        return wake
+
+    # Elections.
+
+    def _step_election(self) -> float | None:
+        self._hand_over()
+        if self._role is None and not self._has_work():
+            return None
+        if self._host.now() >= self._campaign_at and not self._has_won():
+            if not self._has_work():
+                self._become(None)
+                return None
+            self._tries += 1
+            self._campaign(binding=False)
+        while isinstance(self._role, Campaign) and self._has_won():
+            if self._role.binding:
+                self._host.count("raft.elected")
+                self._become(Leader(self._host, self._config, self._log))
+                # Earlier terms' slots can be committed only under one of this term.
+                self._propose(self._take_entries())
+            else:
+                self._log.set_ballot(self._log.term + 1, self._key)
+                self._campaign(binding=True)
+        return self._campaign_at
+
+    def _has_won(self) -> bool:
+        return isinstance(self._role, Campaign) and self._config.is_quorum(self._role.grants)
+
+    def _campaign(self, binding: bool) -> None:
+        self._become(Campaign(binding, {self._key}))
+        self._campaign_at = self._host.now() + self._backoff() * self._host.random.uniform(1, 2)
+        self._canvass(self._config.weights, binding)
+
+    def _canvass(self, peers: Iterable[bytes], binding: bool) -> None:
+        self._send(peers, Canvass(self._log.term, *self._log.rank(), binding))
+
+    def _on_pre_vote_request(self, sender: bytes, request: Canvass) -> None:
+        role = self._role
+        if isinstance(role, Leader):
+            role.greet(sender)
+        elif isinstance(role, Follower) and role.leader != sender and self._trusts(role.leader):
+            self._host.count("raft.pre_vote_refused")
+        elif (rank := (request.last_term, request.last)) >= self._log.rank():
+            self._send((sender,), Grant(self._log.term, False))
+            # Members that lose their leader together all campaign at once; the order of keys breaks the tie.
+            outranked = not isinstance(role, Campaign) or (
+                not role.binding and (rank, sender) > (self._log.rank(), self._key)
+            )
+            if outranked and self._tries < COURTEOUS_TRIES:
+                self._tries += 1
+                self._stand_back()
+
+    def _trusts(self, leader: bytes) -> bool:
+        is_silent = self._waiting is not None and self._host.now() >= self._waiting + self._timeout() / 2
+        return self._host.connected(leader) and not is_silent
+
+    def _on_vote_request(self, sender: bytes, request: Canvass) -> None:
+        log = self._log
+        if log.vote in (None, sender) and (request.last_term, request.last) >= log.rank():
+            if log.vote is None:
+                log.set_ballot(log.term, sender)
+            self._send((sender,), Grant(log.term, True))
+            if not isinstance(self._role, Follower):
+                self._stand_back()
+
+    def _stand_back(self) -> None:
+        self._become(None)
+        self._campaign_at = self._host.now() + self._timeout() * self._host.random.uniform(0.75, 1)
+
+    # What all roles share.
+
+    def _become(self, role: Leader | Follower | Campaign | None) -> None:
+        if isinstance(role, Leader | Follower):
+            self._campaign_at = 0.0
+        self._role, self._timed = role, None
+        self._stop_waiting()
+
+    def _hand_over(self) -> bool:
+        if commits := self._log.take_commits():
+            for commit in commits:
+                self._host.commit(commit)
+            self._handed_over += commits
+            self._tries = 0
+        return bool(commits)
+
+    def _has_work(self) -> bool:
+        """A slot is work until it is committed. The host may not have applied this step's commits yet."""
+        return self._log.last > self._log.committed or (not self._handed_over and self._host.has_work())
+
+    def _timeout(self) -> float:
+        return max(self._least_timeout, 4 * self._round_trip)
+
+    def _backoff(self) -> float:
+        first = max(FIRST_RETRY, self._round_trip)
+        return min(first * (1 << min(self._tries, 16)), 8 * self._timeout())
+
+    def _wait_if(self, waits: bool) -> float | None:
+        if not waits:
+            self._stop_waiting()
+        elif self._waiting is None:
+            self._waiting = self._host.now()
+        return self._waiting
+
+    def _stop_waiting(self) -> None:
+        self._waiting, self._nudges = None, 0
+
+    def _nudge(self, since: float, interval: float) -> tuple[bool, float]:
+        """Whether another interval of this wait has passed, and when the next one will have."""
+        passed = int((self._host.now() - since) / interval + 1e-6)
+        due, self._nudges = passed > self._nudges, passed
+        return due, since + (passed + 1) * interval
+
+    def _send(self, peers: Iterable[bytes], message: Message) -> None:
+        self._host.send(peers, encode(message))
