@@ -39,9 +39,20 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
         "events": ("calls:events", "Follow the application's events."),
         "outcome": ("calls:outcome", "Settle a request that timed out."),
         "verify": ("calls:verify", "Check a receipt, offline."),
+        "gateway": ("gateway:gateway", "Serve a JSON API over HTTP, on loopback."),
     },
     "Operate it": {
-        # Operators' commands.
+        "status": ("status:status", "Show the configuration, each node, and any change under way."),
+        "reconfigure": ("reconfigure:reconfigure", "Change the validators, the engine or the application."),
+        "history": ("status:history", "List every configuration, and who approved it."),
+        "doctor": ("doctor:doctor", "Look for the usual causes of trouble."),
+        "access": ("access:access", "List the operators, clients and followers."),
+        "grant": ("access:grant", "Give a client's key a role."),
+        "revoke": ("access:revoke", "Take a client's key away."),
+        "operators": ("access:operators", "Change the operators, or how many must sign."),
+        "followers": ("access:followers", "Add or remove read-only followers."),
+        "move": ("access:move", "Change a validator's address."),
+        "plan": ("plan:plan", "Read, sign or apply a change that several operators must approve."),
     },
     "Try it": {
         # Demonstrations, simulations and benchmarks.

@@ -1,0 +1,250 @@
+"""An operator's connection to a cluster."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack
+
+from gauss.admin import orders
+from gauss.admin.changes import Change, Via, next_configurations, route
+from gauss.admin.orders import Progress
+from gauss.admin.plans import Plan
+from gauss.admin.status import history_of, status_of
+from gauss.admin.view import View, view_of
+from gauss.admin.wording import version
+from gauss.base.errors import GaussError, Invalid
+from gauss.client.connect import connect as connect_client
+from gauss.folders.cluster import ADMIN_KEY, find_cluster
+from gauss.folders.home import Home, homes_in
+from gauss.folders.keys import read_card, read_key
+from gauss.model.configuration import Configuration, Member
+from gauss.model.control import ControlState, Verdict
+from gauss.model.orders import Abort, Amend, EpochChange
+
+if TYPE_CHECKING:
+    from gauss.folders.code import Source
+
+PathLike = str | os.PathLike[str]
+
+LOOK_SECONDS = 10.0
+CHANGE_SECONDS = 120.0
+"""How long to wait for a change. The attempt itself lasts until its deadline."""
+DEADLINE_SECONDS = 15 * 60.0
+
+
+def _quiet(line: str) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Result:
+    config: Configuration
+    via: Literal["handover", "seamless"] | None
+    """None for an order that left the configuration as it was."""
+    seconds: float
+
+
+class Options(TypedDict, total=False):
+    """What `gauss reconfigure` takes. The deadline is in seconds from now."""
+
+    add: Sequence[PathLike]
+    remove: Sequence[str]
+    engine: str | None
+    faults: int | None
+    quorum: int | None
+    weights: Mapping[str, int]
+    settings: Mapping[str, int]
+    app: str | None
+    quota: int | None
+    via: Via
+    deadline: float
+
+
+@dataclass(frozen=True)
+class Proposal:
+    plans: list[Plan]
+    """One, or one for each step of a seamless route."""
+    joiners: list[Member]
+    source: "Source | None"
+
+
+class Admin:
+    """Every change is first a `Plan`. Where one signature is enough, `reconfigure`, `abort` and `amend` do it all."""
+
+    def __init__(self, folder: Path, key: Path, endpoints: Sequence[str] = ()) -> None:
+        self.folder = folder
+        self.signer = read_key(key)
+        self.db = connect_client(folder, key=self.signer, endpoints=endpoints)
+        self.cluster: bytes = self.db.genesis.digest()
+
+    def close(self) -> None:
+        self.db.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # Looking
+
+    def view(self, timeout: float | None = None) -> View:
+        return orders.observe(self.db, min(timeout or LOOK_SECONDS, 3 * LOOK_SECONDS))
+
+    def status(self, timeout: float | None = None) -> dict[str, Any]:
+        """As `gauss status --json`. It does not raise when the cluster is down: `serving` is then false."""
+        timeout = timeout or LOOK_SECONDS
+        for patience in (0.5, 0.5, 1.5):
+            survey = self.db.inspect(patience=patience, timeout=timeout / 3)
+            quorum = survey.config.is_quorum(survey.reports)
+            if view_of(survey) if quorum else "no answer" not in survey.silent.values():
+                break
+        return status_of(survey, self.cluster)
+
+    def history(self, timeout: float | None = None) -> list[dict[str, Any]]:
+        view = self.view(timeout)
+        return history_of(self.db.chain(whole=True, timeout=timeout), view)
+
+    def verdict(self, order: bytes, timeout: float | None = None) -> Verdict | None:
+        """What became of an order, if the cluster has seen it and still remembers."""
+        return self.view(timeout).control.verdict(order)
+
+    # Changing
+
+    def reconfigure(
+        self, *, timeout: float | None = None, progress: Progress = _quiet, **options: Unpack[Options]
+    ) -> Result:
+        """As `gauss reconfigure`. Raises `Invalid` or `Denied`, `NotApplied`, or on timeout `OutcomeUnknown`."""
+        view = self.view(timeout)
+        proposal = self.propose(view, **options)
+        orders.check_approval(proposal.plans[0], view)
+        self.place_code(proposal)
+        return self.apply(*proposal.plans, view=view, timeout=timeout, progress=progress)
+
+    def abort(self, timeout: float | None = None) -> Result:
+        """End the attempt that is being prepared."""
+        view = self.view(timeout)
+        return self.apply(self.plan_abort(view), view=view, timeout=timeout)
+
+    def amend(self, amend: Amend, timeout: float | None = None) -> Result:
+        """Change client keys, operators, followers or addresses. It needs only a quorum to be alive."""
+        view = self.view(timeout)
+        return self.apply(self.plan(amend, view), view=view, timeout=timeout)
+
+    def plan(self, action: EpochChange | Abort | Amend, view: View, deadline: float = DEADLINE_SECONDS) -> Plan:
+        """A checked plan, signed by this key if it is an operator's."""
+        plan = self._draft(view.control.config, action, view, deadline)
+        orders.check(plan, view)
+        return plan
+
+    def propose(self, view: View, **options: Unpack[Options]) -> Proposal:
+        """Work out and check a change of configuration. Nothing is sent or written."""
+        asked: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+        deadline, source = asked.pop("deadline", DEADLINE_SECONDS), None
+        if "app" in asked:
+            from gauss.folders.code import find_source
+
+            source = find_source(asked["app"])
+            asked["app"] = source.pin
+        asked["add"] = [self.node(name, view.control) for name in asked.get("add", ())]
+        first, *later = steps = next_configurations(view.control, view.app, Change(**asked))
+        plans = [self.plan(EpochChange(first), view, deadline)]
+        plans += [self._draft(old, EpochChange(new), view, deadline) for old, new in zip(steps, later, strict=False)]
+        return Proposal(plans, asked["add"], source)
+
+    def plan_abort(self, view: View, deadline: float = DEADLINE_SECONDS) -> Plan:
+        attempt = view.control.attempt
+        if attempt is None or attempt.start:
+            raise Invalid("no change is being prepared, so there is nothing to abort; see `gauss history`")
+        return self.plan(Abort(attempt.config.attempt), view, deadline)
+
+    def check(self, plan: Plan, view: View) -> None:
+        """Raise what the validators would answer to this plan, with the signatures that it has."""
+        orders.check(plan, view)
+        orders.check_approval(plan, view)
+
+    def apply(
+        self, *plans: Plan, view: View | None = None, timeout: float | None = None, progress: Progress = _quiet
+    ) -> Result:
+        """Carry out signed plans one after another. Applying one again only waits for it, or tells how it ended."""
+        started = time.monotonic()
+        give_up = started + (timeout or CHANGE_SECONDS)
+        view = view or self.view(timeout)
+        if view.control.verdict(plans[0].order.id) is None:
+            self.check(plans[0], view)
+            if view.control.attempt and isinstance(plans[0].order.action, EpochChange):
+                progress(f"this replaces the unfinished change by {', '.join(view.control.attempt.approvers)}")
+        for step, plan in enumerate(plans, 1):
+            if len(plans) > 1:
+                progress(f"step {step} of {len(plans)}: configuration {plan.base.number + 1}")
+            orders.carry_out(self.db, plan, give_up, progress)
+        last = plans[-1]
+        if not isinstance(last.order.action, EpochChange):
+            return Result(view.control.config, None, time.monotonic() - started)
+        config = last.order.action.config
+        result = Result(config, route(last.base, config), time.monotonic() - started)
+        if result.via == "handover" and config.app != view.app:
+            self._check_upgrade(config)
+        return result
+
+    def _check_upgrade(self, config: Configuration) -> None:
+        view = self.view()
+        if view.control.config == config and view.app != config.app:
+            raise GaussError(
+                f"configuration {config.number} is in force, but the migration to {version(config.app)} failed: "
+                f"{view.upgrade_error}. {version(view.app)} goes on with its state whole; mend the code and try again"
+            )
+
+    def _draft(self, base: Configuration, action: EpochChange | Abort | Amend, view: View, deadline: float) -> Plan:
+        plan = Plan.of(self.cluster, base, action, view.time + round(min(deadline, 2**40) * 1000))
+        is_operator = any(operator.key == self.signer.key for operator in view.control.access.operators)
+        return plan.signed(self.signer) if is_operator else plan
+
+    # The cluster's folder
+
+    def node(self, name: PathLike, state: ControlState) -> Member:
+        """The node that a name stands for: a follower, a home in the cluster's folder, or a card at that path."""
+        cards = {home.path: card for home in homes_in(self.folder) if (card := _card(home))}
+        named = [follower for follower in state.access.followers if follower.name == name]
+        named += [card for path, card in cards.items() if name in (card.name, path.name)]
+        # A name can be used again with a new key, so the old home may still be there.
+        named.sort(key=lambda member: (member.key in state.retired, member.key in state.config.weights))
+        if named:
+            return named[0]
+        if Path(name).exists():
+            return read_card(Path(name)).member()
+        spares = [card.name for card in cards.values() if card.key not in (*state.retired, *state.config.weights)]
+        raise Invalid(
+            f"{os.fspath(name)[:200]!r} is neither a spare in {self.folder.absolute()} nor a card's path; "
+            + (f"the spares are {', '.join(spares)}" if spares else "make a node with `gauss home`")
+        )
+
+    def place_code(self, proposal: Proposal) -> None:
+        """Put new code in the homes of this folder, and give those among them that join all earlier versions too."""
+        source, joiners = proposal.source, proposal.joiners
+        if not (source or (self.folder / "code").is_dir()):
+            return
+        from gauss.folders.code import copy_code, install
+
+        homes = [home for home in homes_in(self.folder) if not home.retired_file.exists()]
+        if source:
+            for path in (self.folder, *(home.path for home in homes)):
+                install(source, path)
+        for home in homes:
+            if (card := _card(home)) and any(joiner.key == card.key for joiner in joiners):
+                copy_code(self.folder, home.path)
+
+
+def _card(home: Home) -> Member | None:
+    with suppress(Invalid):
+        return home.card().member()
+    return None
+
+
+def connect(folder: PathLike | None = None, *, key: PathLike | None = None, endpoints: Sequence[str] = ()) -> Admin:
+    """Connect with `key`, else with the folder's admin.key."""
+    found = find_cluster(folder)
+    return Admin(found, Path(key) if key else found / ADMIN_KEY, endpoints)

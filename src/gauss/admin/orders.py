@@ -1,0 +1,136 @@
+"""Checks an order, submits it, and follows it to its end."""
+
+import time
+from collections.abc import Callable
+
+from gauss.admin.plans import Plan
+from gauss.admin.view import View, absentees, agreed, view_of, waiting_for
+from gauss.admin.wording import moment
+from gauss.base import limits
+from gauss.base.crypto import ED25519, Notary
+from gauss.base.errors import Denied, GaussError, Invalid, OutcomeUnknown, Unavailable
+from gauss.client.blocking import Client
+from gauss.client.core.nodes import Survey
+from gauss.control import rules
+from gauss.model.control import Status, Verdict
+from gauss.model.orders import Amend, EpochChange
+
+Progress = Callable[[str], None]
+
+_FIRST_POLL = 0.04
+_SLOWEST_POLL = 0.5
+"""Every poll takes a little time from each node, just when clients would notice."""
+_PATIENCE = 0.3
+_NAME_AFTER = 0.5
+"""Most members are Ready sooner than this, and naming them would be noise."""
+
+
+class NotApplied(GaussError):
+    """The order was refused, superseded or aborted, or it expired. It never will take effect."""
+
+    def __init__(self, message: str, status: Status) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def observe(db: Client, timeout: float) -> View:
+    """The state that f+1 validators agree on. It waits for a change that can no longer be replaced."""
+    give_up, patience = time.monotonic() + timeout, _PATIENCE
+    while True:
+        survey = db.inspect(patience=patience, timeout=max(give_up - time.monotonic(), _PATIENCE))
+        view, late = view_of(survey), time.monotonic() >= give_up
+        quorum = survey.config.is_quorum(survey.reports)
+        if view and quorum:
+            control = view.control
+            if late or not (control.ended or (control.attempt and control.attempt.start)):
+                return view
+        elif late or (patience > 4 * _PATIENCE and not quorum and "no answer" not in survey.silent.values()):
+            raise Unavailable(no_quorum(survey))
+        else:
+            patience *= 2
+        time.sleep(_FIRST_POLL)
+
+
+def no_quorum(survey: Survey) -> str:
+    if absent := absentees(survey):
+        remedy = "start them" if survey.reports else "start the cluster, or give a live --endpoint"
+        return f"no quorum of validators answers ({absent}); {remedy}"
+    return "the validators answer, but not alike; try again, or see `gauss doctor`"
+
+
+def check(plan: Plan, view: View) -> None:
+    """Raise what the validators would answer. The signatures are not looked at."""
+    order, state = plan.order, view.control
+    if order.deadline <= view.time:
+        raise NotApplied(f"the plan expired at {moment(order.deadline)}; write a new one", "expired")
+    if order.deadline > view.time + limits.MAX_ORDER_LIFETIME_MS:
+        raise Invalid(f"a deadline is at most {limits.MAX_ORDER_LIFETIME_MS // 86_400_000} days away")
+    if isinstance(order.action, EpochChange | Amend) and order.base != state.config.digest:
+        raise Invalid(
+            f"the plan was written for configuration {plan.base.number}, "
+            f"but configuration {state.config.number} is in force; write a new one"
+        )
+    if isinstance(order.action, EpochChange):
+        rules.check_change(state, order.id, order.action.config, ED25519)
+    elif isinstance(order.action, Amend):
+        rules.amended(state, order.action, ED25519)
+
+
+def check_approval(plan: Plan, view: View) -> None:
+    try:
+        rules.approvers(Notary(ED25519, plan.cluster), view.control.access, plan.approved)
+    except Denied as error:
+        raise Denied(f"{error}; gather them on a plan, with --plan FILE and `gauss plan sign`") from None
+
+
+def verdict_on(survey: Survey, order: bytes) -> Verdict | None:
+    return agreed(survey, lambda report: report.control.verdict(order))
+
+
+def carry_out(db: Client, plan: Plan, give_up: float, progress: Progress) -> None:
+    """Return when the order is complete. Raises `NotApplied`, or `OutcomeUnknown` at the monotonic time `give_up`."""
+    verdict = db.submit(plan.approved, timeout=max(give_up - time.monotonic(), _PATIENCE))
+    started, pause, patience = time.monotonic(), _FIRST_POLL, _PATIENCE
+    waiting: dict[str, str] = {}
+    phase = ""
+    while verdict.status in ("preparing", "switching"):
+        if verdict.status != phase:
+            progress(_PHASES[phase := verdict.status])
+        if time.monotonic() >= give_up:
+            raise OutcomeUnknown(_unfinished(plan, verdict, waiting), plan.order.id.hex())
+        time.sleep(pause)
+        pause = min(_FIRST_POLL + (time.monotonic() - started) / 20, _SLOWEST_POLL)
+        survey = db.inspect(patience=patience)
+        if (newer := verdict_on(survey, plan.order.id)) is None:
+            patience = min(2 * patience, 10 * _PATIENCE)
+        elif (verdict.status, newer.status) != ("switching", "preparing"):
+            verdict = newer
+        late = time.monotonic() >= min(started + _NAME_AFTER, give_up)
+        if verdict.status == "preparing" and late and (view := view_of(survey)):
+            known, waiting = waiting, waiting_for(survey, view.control)
+            for name, why in waiting.items():
+                if known.get(name) != why:
+                    progress(f"waiting for {name}: {why}")
+    if verdict.status != "complete":
+        what = "expired" if verdict.status == "expired" else f"was {verdict.status}"
+        late_ones = f" while waiting for {_listed(waiting)}" if waiting and verdict.status == "expired" else ""
+        raise NotApplied(f"this order {what}, and changed nothing: {verdict.reason}{late_ones}", verdict.status)
+
+
+_PHASES = {
+    "preparing": "preparing: the present validators serve while the next ones get ready",
+    "switching": "switching: it can no longer be aborted",
+}
+
+
+def _listed(waiting: dict[str, str]) -> str:
+    return ", ".join(f"{name} ({why})" for name, why in waiting.items())
+
+
+def _unfinished(plan: Plan, verdict: Verdict, waiting: dict[str, str]) -> str:
+    if verdict.status == "switching":
+        return "the change is past its point of no return, and completes once enough validators run; see `gauss status`"
+    return (
+        f"the change is still waiting for {_listed(waiting) or 'the next validators'}. The attempt goes on until "
+        f"{moment(plan.order.deadline)}; end it with `gauss reconfigure --abort`, or order another change"
+    )

@@ -1,0 +1,154 @@
+"""The data behind `gauss status` and `gauss history`, as plain values that are ready for JSON."""
+
+from typing import Any
+
+from gauss.admin import wording
+from gauss.admin.changes import route
+from gauss.admin.orders import no_quorum
+from gauss.admin.view import View, agreed, in_order, names_of, reached, view_of, waiting_for
+from gauss.base.crypto import ED25519, Notary
+from gauss.client.core.nodes import Survey
+from gauss.model.chain import Chain
+from gauss.model.configuration import Configuration, Member
+from gauss.model.control import ControlState
+
+LAG_HEIGHTS = 100
+"""Reports are not all written at one instant, so under load healthy nodes differ by some heights."""
+
+
+def status_of(survey: Survey, cluster: bytes) -> dict[str, Any]:
+    """What stands under `nodes`, `followers` and `evidence` is one node's word; f+1 validators vouch for the rest."""
+    view, config, reports = view_of(survey), survey.config, survey.reports
+    if view:
+        config = view.control.config
+    position = reached(survey.config, {key: report.header.position for key, report in reports.items()})
+    height = reached(survey.config, {key: report.header.height for key, report in reports.items()})
+    serving = {key for key, report in reports.items() if not report.halted}
+    access = agreed(survey, lambda report: report.control.access)
+    moved = dict(access.moved) if access else {}
+
+    def nodes(members: tuple[Member, ...]) -> dict[str, dict[str, Any]]:
+        by_name = {member.name: member for member in members}
+        return {
+            name: {
+                "address": moved.get(by_name[name].key, by_name[name].address),
+                **_node(survey, by_name[name], config, position or 0, height or 0),
+            }
+            for name in in_order(list(by_name))
+        }
+
+    return {
+        **summary(config),
+        "cluster": cluster.hex(),
+        "position": position,
+        "height": height,
+        "change": _change(survey, view.control) if view else None,
+        "serving": config.is_quorum(serving),
+        "problem": None if config.is_quorum(serving) else no_quorum(survey),
+        "margin": max(0, config.weight(serving) - config.quorum),
+        "app": (view.app if view else config.app).name,
+        "app_version": (view.app if view else config.app).version,
+        "upgrade_error": (view and view.upgrade_error) or None,
+        "nodes": nodes(config.members),
+        "followers": nodes(access.followers) if access else {},
+        "evidence": _evidence(survey, Notary(ED25519, cluster)),
+    }
+
+
+def summary(config: Configuration) -> dict[str, Any]:
+    return {
+        "config": config.number,
+        "config_digest": config.digest.hex(),
+        "epoch": config.epoch,
+        "engine": config.engine,
+        "faults": config.faults,
+        "tolerates": config.tolerates,
+        "tolerance": wording.tolerance(config),
+        "validators": names_of(config),
+        "quorum": config.quorum,
+        "weight": config.total,
+        "settings": dict(config.settings),
+        "quota": config.quota,
+    }
+
+
+def history_of(chain: Chain, view: View) -> list[dict[str, Any]]:
+    """Every configuration of a chain that starts at the genesis."""
+    approvers = {change.number: list(change.approvers) for change in view.control.changes}
+    entries, old = [], chain.anchor
+    for link in (None, *chain.links):
+        config = link.config if link else old
+        entries.append(
+            {
+                **summary(config),
+                "app": config.app.name,
+                "app_version": config.app.version,
+                "via": route(old, config) if link else "genesis",
+                "time": link.header.time if link else None,
+                "position": link.header.position if link else 0,
+                "approvers": approvers.get(config.number, []),
+                "changes": list(wording.differences(old, config)),
+            }
+        )
+        old = config
+    return entries
+
+
+def _node(survey: Survey, member: Member, config: Configuration, position: int, height: int) -> dict[str, Any]:
+    known = {"key": member.key.hex(), "weight": member.weight}
+    if (report := survey.reports.get(member.key)) is None:
+        why = survey.silent.get(member.key, "no answer")
+        return known | {"reachable": False, "position": None, "digest": None, "why": why}
+    header = report.header
+    unseen = [other.name for other in config.members if other.key not in (member.key, *report.connected)]
+    return known | {
+        "reachable": True,
+        "position": header.position,
+        "digest": header.state.hex(),
+        "height": header.height,
+        "config": report.control.config.number,
+        "behind": max(0, position - header.position),
+        "lagging": header.height + LAG_HEIGHTS < height,
+        "halted": report.halted or None,
+        "obstacle": report.obstacle or None,
+        "cannot_reach": in_order(unseen),
+        "state_bytes": report.state_bytes,
+        "pending": report.pending,
+        "checkpoint": report.checkpoint,
+        "facts": report.facts,
+    }
+
+
+def _change(survey: Survey, control: ControlState) -> dict[str, Any] | None:
+    attempt = control.attempt
+    if attempt:
+        old, new, approvers = control.config, attempt.config, attempt.approvers
+    elif control.ended:
+        old, new, approvers = control.ended, control.config, control.changes[-1].approvers
+    else:
+        return None
+    preparing = attempt is not None and not attempt.start
+    return {
+        **summary(new),
+        "id": new.attempt.hex(),
+        "via": route(old, new),
+        "phase": "preparing" if preparing else "switching",
+        "changes": list(wording.differences(old, new)),
+        "approvers": list(approvers),
+        "deadline": attempt.deadline if attempt and preparing else None,
+        "waiting_for": waiting_for(survey, control),
+    }
+
+
+def _evidence(survey: Survey, notary: Notary) -> list[dict[str, Any]]:
+    """Whether two statements conflict is the engine's to judge, so each finding names those who judged so."""
+    names = {key: member.name for key, member in survey.members.items()}
+    found: dict[bytes, list[str]] = {}
+    for witness, report in survey.reports.items():
+        for key, evidence in {each.key: each for each in report.evidence if each.key in names}.items():
+            statements = (evidence.first, evidence.second)
+            if evidence.first[0] != evidence.second[0] and all(
+                notary.verify(key, evidence.purpose[:255], *statement) for statement in statements
+            ):
+                found.setdefault(key, []).append(names[witness])
+    return [{"against": names[key], "key": key.hex(), "held_by": in_order(by)} for key, by in found.items()]

@@ -1,0 +1,125 @@
+"""Orders in plain words. Every word is derived from the bytes that operators sign."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from gauss.admin.changes import route
+from gauss.admin.view import in_order, names_of
+from gauss.model.access import Grant
+from gauss.model.configuration import AppPin, Configuration, Member
+from gauss.model.orders import Abort, Amend, EpochChange, Order
+
+ROUTES = {"handover": "by handover", "seamless": "seamlessly"}
+
+_LAST_SECOND = 253_402_300_799
+"""Of the year 9999."""
+
+
+def moment(milliseconds: int) -> str:
+    return datetime.fromtimestamp(min(milliseconds // 1000, _LAST_SECOND), UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def tolerance(config: Configuration) -> str:
+    if config.total == len(config.members):
+        faults = counted(config.faults, "Byzantine fault" if config.tolerates == "byzantine" else "crash fault")
+    else:
+        faults = f"{'Byzantine' if config.tolerates == 'byzantine' else 'crash'} faults of weight {config.faults}"
+    return faults + (", and no Byzantine one" if config.tolerates == "crash" else "")
+
+
+def version(app: AppPin) -> str:
+    return f"{app.name} ({app.version[:12]})"
+
+
+def role(grant: Grant) -> str:
+    words = "read and write" if grant.write else "read"
+    words += f" keys that begin with {', '.join(map(repr, grant.prefixes))}" if grant.prefixes else " every key"
+    return words + (f", calling only {', '.join(map(repr, grant.methods))}" if grant.methods else "")
+
+
+def describe(order: Order, base: Configuration) -> list[str]:
+    match order.action:
+        case EpochChange(config=new):
+            return [
+                f"configuration {base.number} → {new.number}, {ROUTES[route(base, new)]}",
+                *(f"  {line}" for line in differences(base, new, keys=True)),
+                f"  then: {', '.join(names_of(new))} on {new.engine}, with a quorum of {new.quorum} in {new.total}, "
+                f"tolerating {tolerance(new)}",
+            ]
+        case Abort(attempt=attempt):
+            return [f"abort the change {attempt.hex()}"]
+        case Amend() as amend:
+            return list(_amendments(amend))
+
+
+def cautions(order: Order, base: Configuration) -> list[str]:
+    """What the order gives up."""
+    if not isinstance(order.action, EpochChange):
+        return []
+    new, found = order.action.config, []
+    if (base.tolerates, new.tolerates) == ("byzantine", "crash"):
+        found.append(
+            f"this lowers fault tolerance from Byzantine to crash-only: on {new.engine}, "
+            "one validator that lies can corrupt the data and deceive clients"
+        )
+    if new.faults < base.faults:
+        found.append(f"this lowers fault tolerance: f falls from {base.faults} to {new.faults}")
+    elif (base.faults // _heaviest(base)) > (borne := new.faults // _heaviest(new)):
+        found.append(f"this lowers fault tolerance: f = {new.faults} covers only {borne} of the heaviest validators")
+    return found
+
+
+def differences(old: Configuration, new: Configuration, keys: bool = False) -> Iterator[str]:
+    before, after = ({member.key: member for member in config.members} for config in (old, new))
+    for name in names_of(new):
+        member = next(member for member in new.members if member.name == name)
+        if (was := before.get(member.key)) is None:
+            weight = f", with weight {member.weight}" if member.weight != 1 else ""
+            yield f"add {_node(member)}{weight}" if keys else f"add {name}"
+            continue
+        if was.weight != member.weight:
+            yield f"weight of {name}: {was.weight} → {member.weight}"
+        if was.address != member.address:
+            yield f"address of {name}: {was.address} → {member.address}"
+        if (was.name, was.exchange) != (name, member.exchange):
+            yield f"the key of {was.name} is now that of {name}, with the exchange key {member.exchange.hex()}"
+    for name in in_order([member.name for key, member in before.items() if key not in after]):
+        yield f"remove {name}"
+    if old.engine != new.engine:
+        yield f"engine: {old.engine} → {new.engine}"
+    earlier, later = dict(old.settings) if old.engine == new.engine else {}, dict(new.settings)
+    for name in sorted(earlier | later):
+        if earlier.get(name) != later.get(name):
+            yield f"setting {name}: {earlier.get(name, 'default')} → {later.get(name, 'default')}"
+    if old.app != new.app:
+        yield f"application: {version(old.app)} → {f'{new.app.name} ({new.app.version})' if keys else version(new.app)}"
+    if old.quota != new.quota:
+        yield f"quota: {old.quota} → {new.quota} bytes"
+    if old.faults != new.faults:
+        yield f"f: {old.faults} → {new.faults}"
+    if old.quorum != new.quorum:
+        yield f"quorum: {old.quorum} → {new.quorum}"
+
+
+def _heaviest(config: Configuration) -> int:
+    return max([1, *config.weights.values()])
+
+
+def _node(member: Member) -> str:
+    return f"{member.name} at {member.address}, key {member.key.hex()}"
+
+
+def _amendments(amend: Amend) -> Iterator[str]:
+    yield from (f"revoke the key of client {name}" for name in amend.revoke)
+    yield from (f"let client {grant.name}, key {grant.key.hex()}, {role(grant)}" for grant in amend.grant)
+    yield from (f"remove operator {name}" for name in amend.remove_operators)
+    yield from (f"add operator {operator.name}, key {operator.key.hex()}" for operator in amend.add_operators)
+    if amend.approvals is not None:
+        yield f"require {counted(amend.approvals, 'signature')} of operators on every later order"
+    yield from (f"remove follower {name}" for name in amend.remove_followers)
+    yield from (f"add follower {_node(member)}, which will see all data" for member in amend.add_followers)
+    yield from (f"move validator {name} to {address}" for name, address in amend.move)

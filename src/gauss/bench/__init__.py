@@ -1,0 +1,1 @@
+"""Measurements on real clusters, and the demonstration that shows them."""

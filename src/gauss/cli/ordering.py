@@ -1,0 +1,123 @@
+"""What the commands that give orders share: show a plan, then stop, save it, or carry it out."""
+
+import functools
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gauss.admin import Admin, Plan, orders, wording
+from gauss.admin.changes import route
+from gauss.admin.console import DEADLINE_SECONDS
+from gauss.admin.status import summary
+from gauss.admin.view import View
+from gauss.base.errors import Invalid
+from gauss.cli.options import PATH, Target, seconds
+from gauss.cli.output import print_json, printable, say, warn
+from gauss.model.orders import EpochChange
+
+_PLAN_SECONDS = 7 * 24 * 3600.0
+
+
+@dataclass(frozen=True)
+class Manner:
+    """What to do with an order."""
+
+    dry_run: bool = False
+    file: Path | None = None
+    deadline: float = DEADLINE_SECONDS
+
+
+def order_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add --dry-run, --plan and --deadline, and pass them as `manner: Manner`."""
+
+    @click.option("--dry-run", is_flag=True, help="Check it and say what it would do, but change nothing.")
+    @click.option("--plan", "plan_file", type=PATH, metavar="FILE", help="Write it to FILE for others to sign.")
+    @click.option(
+        "--deadline",
+        type=seconds,
+        metavar="S",
+        help="It lapses if it is not done in this many seconds. Default: 15 minutes, or 7 days with --plan.",
+    )
+    @functools.wraps(command)
+    def wrapper(dry_run: bool, plan_file: Path | None, deadline: float | None, **arguments: Any) -> None:
+        deadline = deadline or (_PLAN_SECONDS if plan_file else DEADLINE_SECONDS)
+        command(manner=Manner(dry_run, plan_file, deadline), **arguments)
+
+    return wrapper
+
+
+def admin_for(target: Target) -> Admin:
+    return Admin(target.folder, target.key_file(operator=True), target.endpoints)
+
+
+def document(plans: Sequence[Plan]) -> dict[str, Any]:
+    last = plans[-1]
+    action = last.order.action
+    config = action.config if isinstance(action, EpochChange) else last.base
+    return {
+        **summary(config),
+        "via": route(last.base, config) if config is not last.base else None,
+        "id": last.order.id.hex(),
+        "deadline": last.order.deadline,
+        "description": [line for plan in plans for line in plan.describe()],
+        "warnings": [line for plan in plans for line in plan.cautions()],
+    }
+
+
+def show(plan: Plan, tell: Callable[[str], None] = say) -> None:
+    for line in plan.describe():
+        tell(line)
+    for line in plan.cautions():
+        tell(f"Warning: {line}.")
+
+
+def settle(
+    admin: Admin,
+    target: Target,
+    manner: Manner,
+    view: View,
+    plans: Sequence[Plan],
+    prepare: Callable[[], None] = lambda: None,
+) -> None:
+    """`prepare` is called before a plan is saved or sent. With --json, standard output gets only the result."""
+    tell = _aside if target.json else say
+    needed = view.control.access.approvals
+    if manner.file and len(plans) > 1:
+        raise Invalid("a plan holds one change; write one for each seamless step, or use --via handover")
+    if not (manner.dry_run or manner.file) and view.control.verdict(plans[0].order.id) is None:
+        orders.check_approval(plans[0], view)
+    for plan in plans:
+        show(plan, tell)
+    outcome: dict[str, Any] = {"applied": False}
+    if manner.dry_run:
+        tell(f"Nothing was changed. It would need {wording.counted(needed, 'signature')} of operators.")
+    elif manner.file:
+        plans[0].save(manner.file)
+        prepare()
+        name = shlex.quote(str(manner.file))
+        outcome |= {"plan": str(manner.file), "signatures": len(plans[0].signatures), "needed": needed}
+        tell(f"Wrote {manner.file}, with {len(plans[0].signatures)} of {wording.counted(needed, 'signature')}.")
+        tell(f"Operators sign it with `gauss plan sign {name}`; then `gauss plan apply {name}` carries it out.")
+    else:
+        prepare()
+        try:
+            result = admin.apply(*plans, view=view, timeout=target.timeout, progress=tell)
+        except KeyboardInterrupt:
+            warn("the order may go on without this command; see `gauss status`, and `gauss reconfigure --abort`")
+            raise
+        outcome |= {"applied": True, "seconds": round(result.seconds, 3)}
+        tell(
+            f"Configuration {result.config.number} is in force, after {result.seconds:.2f} s."
+            if result.via
+            else "Done."
+        )
+    if target.json:
+        print_json(document(plans) | outcome)
+
+
+def _aside(line: str) -> None:
+    click.echo(printable(line), err=True)

@@ -1,0 +1,51 @@
+"""`gauss reconfigure`."""
+
+from typing import Any
+
+import click
+
+from gauss.admin.changes import Via
+from gauss.cli.options import Target, assignment, cluster_options
+from gauss.cli.ordering import Manner, admin_for, order_options, settle
+
+_COUNT = click.IntRange(0, 2**62)
+
+
+@click.command()
+@click.option("--add", multiple=True, metavar="NAME", help="A spare's or follower's name, or the path of a card.")
+@click.option("--remove", multiple=True, metavar="NAME", help="A validator, alive or not.")
+@click.option("--engine", metavar="NAME", help="simplex, dag, raft or a plug-in.")
+@click.option("--faults", type=_COUNT, metavar="F", help="Default: the most that the new validators can bear.")
+@click.option("--quorum", type=_COUNT, metavar="Q", help="Default: the engine's rule.")
+@click.option("--weight", "weights", type=assignment, multiple=True, metavar="NAME=W", help="A validator's weight.")
+@click.option("--set", "settings", type=assignment, multiple=True, metavar="NAME=VALUE", help="An engine setting.")
+@click.option("--app", metavar="MODULE:CLASS", help="Upgrade to the present source of this application.")
+@click.option("--quota", type=_COUNT, metavar="BYTES", help="The limit on the state's size.")
+@click.option(
+    "--via",
+    type=click.Choice(["auto", "handover", "seamless"]),
+    default="auto",
+    help="auto: seamless for one addition or removal if the engine can, else one handover.",
+)
+@click.option("--abort", is_flag=True, help="End the change that is being prepared.")
+@order_options
+@cluster_options
+def reconfigure(target: Target, manner: Manner, via: Via, abort: bool, **options: Any) -> None:
+    """Change the configuration while the cluster serves, and return when the change is complete.
+
+    A handover needs every new validator to be running, so remove a dead one in the same change. After --timeout
+    (120 s) the command exits with 3, and the attempt goes on until its deadline.
+    """
+    asked = any(value not in (None, ()) for value in options.values()) or via == "handover"
+    if asked and abort:
+        raise click.UsageError("--abort takes no change with it; a new change replaces the old one by itself")
+    if not asked and not abort:
+        raise click.UsageError("say what to change, with --add, --remove, --engine or another option")
+    options |= {name: dict(options[name]) for name in ("weights", "settings")}
+    with admin_for(target) as admin:
+        view = admin.view(target.timeout)
+        if abort:
+            settle(admin, target, manner, view, [admin.plan_abort(view, manner.deadline)])
+        else:
+            proposal = admin.propose(view, via=via, deadline=manner.deadline, **options)
+            settle(admin, target, manner, view, proposal.plans, lambda: admin.place_code(proposal))
