@@ -1,0 +1,113 @@
+"""Algorithm 3, delivery: the certified blocks above the floor, each inserted after its parents."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+
+from gauss.engine import digest, encode
+from gauss.engines.dag.broadcast.committees import Committees
+from gauss.engines.dag.broadcast.messages import HORIZON, Ballot, Block, Certified, Ref
+
+_EMPTY: Mapping[bytes, "Vertex"] = {}
+
+
+class Vertex:
+    """A block with what is derived from it."""
+
+    __slots__ = ("author", "block", "certificate", "config", "digest", "mark", "parents", "ref", "round")
+
+    def __init__(self, block: Block) -> None:
+        self.block = block
+        self.round = block.round
+        self.author = block.author
+        self.config = block.config
+        self.digest = digest(encode(block))
+        self.ref = Ref(block.round, block.author, block.config, self.digest)
+        self.parents = dict(block.parents)
+        self.mark = block.config + block.pending
+        """The newest configuration that it is marked by. Marks are never lost, so they are compared by number."""
+        self.certificate: tuple[Ballot, ...] = ()
+
+
+def certified(vertices: Collection[Vertex]) -> Certified:
+    ballots = {ballot.signature: ballot for vertex in vertices for ballot in vertex.certificate}
+    return Certified(tuple([vertex.block for vertex in vertices]), tuple(ballots.values()))
+
+
+class Graph:
+    def __init__(self, committees: Committees) -> None:
+        self._committees = committees
+        self.layers: dict[int, dict[bytes, Vertex]] = {}
+        self.scheduled: dict[tuple[int, bytes], Vertex] = {}
+        """Certified, and waiting for a parent or for the configuration that marks them."""
+        self.floor = 0
+        self.top = 0
+        self.delivered: list[Vertex] = []
+        """DAG-Deliver: those inserted since the owner last emptied this list."""
+
+    def __iter__(self) -> Iterator[Vertex]:
+        return self.since(0)
+
+    def since(self, first: int) -> Iterator[Vertex]:
+        for round in range(max(first, self.floor + 1), self.top + 1):
+            yield from self.layer(round).values()
+
+    def layer(self, round: int) -> Mapping[bytes, Vertex]:
+        return self.layers.get(round, _EMPTY)
+
+    def in_reach(self, round: int) -> bool:
+        return self.floor < round <= self.top + HORIZON
+
+    def has(self, round: int, author: bytes) -> bool:
+        return author in self.layer(round) or (round, author) in self.scheduled
+
+    def parent_blocks(self, number: int, round: int) -> list[Vertex]:
+        """ParentBlocks. An author belongs to the configuration that it declares, and so to an enabled one."""
+        return [vertex for vertex in self.layer(round).values() if vertex.config <= number]
+
+    def missing_parents(self, vertex: Vertex) -> list[bytes]:
+        if vertex.round - 1 <= self.floor:
+            return []
+        layer = self.layer(vertex.round - 1)
+        return [author for author in vertex.parents if author not in layer]
+
+    def valid_parent_set(self, vertex: Vertex) -> bool:
+        """ValidParentSet, when no parent is missing. A block must also repeat the marks that it inherits."""
+        if vertex.round - 1 <= self.floor:
+            return True
+        layer = self.layer(vertex.round - 1)
+        for author, named in vertex.parents.items():
+            parent = layer[author]
+            if parent.digest != named or parent.config > vertex.config or parent.mark > vertex.mark:
+                return False
+        return True
+
+    def below(self, round: int, authors: Iterable[bytes]) -> set[bytes]:
+        """The authors of the parents of these blocks of `round`."""
+        layer = self.layer(round)
+        return set().union(*[layer[author].parents for author in authors if author in layer])
+
+    def schedule(self, vertex: Vertex) -> None:
+        """ScheduleFetch, lines 23-27, for a block whose certificate has been checked."""
+        if self.in_reach(vertex.round) and not self.has(vertex.round, vertex.author) and not self._add(vertex):
+            self.scheduled[vertex.round, vertex.author] = vertex
+
+    def add_scheduled(self) -> None:
+        for slot in sorted(self.scheduled):
+            if self._add(self.scheduled[slot]):
+                del self.scheduled[slot]
+
+    def prune(self, floor: int) -> None:
+        self.floor = floor
+        self.top = max(self.top, floor)
+        self.layers = {round: layer for round, layer in self.layers.items() if round > floor}
+        self.scheduled = {slot: vertex for slot, vertex in self.scheduled.items() if vertex.round > floor}
+
+    def _add(self, vertex: Vertex) -> bool:
+        """Lines 38-39 and AddAndDeliver, lines 42-48."""
+        if vertex.mark > self._committees.newest.number or self.missing_parents(vertex):
+            return False
+        if not self.valid_parent_set(vertex):
+            return False
+        self.layers.setdefault(vertex.round, {})[vertex.author] = vertex
+        self.top = max(self.top, vertex.round)
+        self.delivered.append(vertex)
+        return True

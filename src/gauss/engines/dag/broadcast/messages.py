@@ -1,0 +1,116 @@
+"""What the broadcast layer sends and stores."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from gauss.base import limits
+from gauss.base.codec import Count, Digest, Key, Signature
+from gauss.engine import Record, Transition
+
+VOTE = b"vote"
+"""The kind of statement that a ballot's signature covers: its encoded votes."""
+
+MAX_BLOCK_ENTRIES = 4096
+MAX_BALLOT_VOTES = 64
+MAX_LISTED = 32_768
+
+HORIZON = 64
+"""Rounds past the top of its DAG about which a member keeps what it hears."""
+
+
+class Payload(Record, frozen=True):
+    """The paper's m."""
+
+    time: Count = 0
+    entries: Annotated[tuple[Digest, ...], Meta(max_length=MAX_BLOCK_ENTRIES)] = ()
+    share: Annotated[bytes, Meta(max_length=96)] = b""
+
+
+class Block(Record, frozen=True):
+    """The paper's ⟨m, r, µ⟩. Configurations are named by number."""
+
+    round: Count
+    author: Key
+    config: Count
+    enabled: Annotated[tuple[Count, ...], Meta(min_length=1, max_length=2)]
+    pending: bool
+    """Whether it is marked by the successor of `config`, by its author's choice or through a parent."""
+    parents: Annotated[tuple[tuple[Key, Digest], ...], Meta(max_length=limits.MAX_MEMBERS + 1)]
+    payload: Payload
+
+
+class Ref(Record, frozen=True):
+    """What an echo or a vote says of a block."""
+
+    round: Count
+    author: Key
+    config: Count
+    digest: Digest
+
+
+class Ballot(Record, frozen=True):
+    """Votes under one signature. A block's certificate is the ballots of a quorum."""
+
+    signer: Key
+    votes: Annotated[tuple[Ref, ...], Meta(min_length=1, max_length=MAX_BALLOT_VOTES)]
+    signature: Signature
+
+
+class Certified(Record, frozen=True, tag=1):
+    """Blocks, parents first, and the ballots that certify them."""
+
+    blocks: Annotated[tuple[Block, ...], Meta(max_length=MAX_LISTED)]
+    ballots: Annotated[tuple[Ballot, ...], Meta(max_length=MAX_LISTED)]
+
+
+class Want(Record, frozen=True):
+    """The paper's state-request: asks for everything from round `first` on, but for the blocks in `held`."""
+
+    round: Count
+    """The sender's own."""
+    newest: Count
+    """The newest configuration that the sender knows."""
+    first: Count
+    held: Annotated[tuple[Digest, ...], Meta(max_length=MAX_LISTED)]
+
+
+class Bundle(Record, frozen=True, tag=1):
+    """All that one step has for a peer."""
+
+    proposals: tuple[Block, ...] = ()
+    echoes: tuple[Ref, ...] = ()
+    ballots: tuple[Ballot, ...] = ()
+    requests: Annotated[tuple[tuple[Count, Key], ...], Meta(max_length=MAX_LISTED)] = ()
+    """The paper's dag-request, for each of these slots."""
+    want: Want | None = None
+    certified: Certified | None = None
+    evidence: bytes = b""
+    """That the transition out of the newest configuration that the receiver knows was issued."""
+
+
+class Echoed(Record, frozen=True, tag=2):
+    """Also stands for a member's own proposal."""
+
+    block: Block
+
+
+class Voted(Record, frozen=True, tag=3):
+    ballot: Ballot
+
+
+class Issued(Record, frozen=True, tag=4):
+    transition: Transition
+    evidence: bytes
+
+
+class Reached(Record, frozen=True, tag=5):
+    """The highest round entered, and all that fixes the configurations enabled up to it."""
+
+    round: Count
+    passive: Count
+    installs: tuple[tuple[Count, Count], ...]
+    """Configuration numbers, each with the install round of the transition to it."""
+
+
+Note = Certified | Echoed | Voted | Issued | Reached

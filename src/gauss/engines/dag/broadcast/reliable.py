@@ -1,0 +1,292 @@
+"""Algorithm 2: configuration-scoped Byzantine reliable broadcast, with certificates."""
+
+from collections.abc import Callable, Hashable, Iterator
+
+from gauss.engine import Configuration, Host, Malformed, encode
+from gauss.engines.dag.broadcast.committees import Committees, well_formed
+from gauss.engines.dag.broadcast.graph import Graph, Vertex
+from gauss.engines.dag.broadcast.messages import MAX_BALLOT_VOTES, VOTE, Ballot, Block, Certified, Echoed, Ref, Voted
+from gauss.engines.dag.broadcast.outbox import Outbox
+from gauss.engines.dag.broadcast.rounds import Rounds
+
+Holds = Callable[[Block, Configuration], bool]
+"""Whether this member has a block's payload on disk, and finds it acceptable."""
+
+
+class Cast:
+    """A ballot whose signature is checked at most once, and only if a certificate needs it."""
+
+    __slots__ = ("ballot", "good")
+
+    def __init__(self, ballot: Ballot, good: bool | None = None) -> None:
+        self.ballot = ballot
+        self.good = good
+
+
+class Slot:
+    """Lines 1-2. Each member is heard once in it, which bounds what it holds."""
+
+    def __init__(self, round: int) -> None:
+        self.round = round
+        self.proposal: Vertex | None = None
+        self.echoed = False
+        self.echoers: set[bytes] = set()
+        self.echoes: dict[Ref, int] = {}
+        self.backed: Ref | None = None
+        """What a quorum has echoed, or f + 1 have voted for."""
+        self.ballot: Ballot | None = None
+        """The one that holds this member's vote."""
+        self.voters: dict[bytes, Ref] = {}
+        self.votes: dict[Ref, dict[bytes, Cast]] = {}
+        self.accused = False
+        self.delivered = False
+
+
+class Reliable:
+    def __init__(
+        self, host: Host, committees: Committees, graph: Graph, rounds: Rounds, outbox: Outbox, holds: Holds
+    ) -> None:
+        self._host = host
+        self._key = host.key
+        self._committees = committees
+        self._graph = graph
+        self._rounds = rounds
+        self._outbox = outbox
+        self._holds = holds
+        self.slots: dict[Hashable, Slot] = {}
+        self.unjudged: dict[Slot, Vertex] = {}
+        """Proposals that wait for their round, configuration, parents or payload."""
+        self.highest_echo = 0
+        self._backed: dict[Slot, Ref] = {}
+        self._quorate: dict[Slot, None] = {}
+
+    def slot_of(self, ref: Ref) -> Hashable:
+        """One echo, one vote and one delivery for a round and an author, whatever configuration is declared."""
+        return ref.round, ref.author
+
+    def broadcast(self, block: Block) -> None:
+        """BRB-Broadcast, lines 3-6."""
+        vertex = Vertex(block)
+        self._outbox.proposals.append(block)
+        self._echo(self._slot(vertex.ref), vertex)
+
+    def on_proposal(self, sender: bytes, block: Block) -> None:
+        if block.author != sender or not well_formed(block):
+            raise Malformed("a proposal that is not its sender's, or has impossible metadata")
+        if not self._graph.in_reach(block.round):
+            return
+        vertex = Vertex(block)
+        slot = self._slot(vertex.ref)
+        if slot.proposal is None and not slot.delivered:
+            slot.proposal = self.unjudged[slot] = vertex
+            if slot.votes:
+                self._quorate[slot] = None
+
+    def on_echo(self, sender: bytes, ref: Ref) -> None:
+        """Lines 11-15."""
+        committee = self._committees.may_declare(ref.round, ref.author, ref.config)
+        if committee is None or sender not in committee.members or not self._graph.in_reach(ref.round):
+            return
+        slot = self._slot(ref)
+        if slot.backed is None and sender not in slot.echoers:
+            slot.echoers.add(sender)
+            slot.echoes[ref] = count = slot.echoes.get(ref, 0) + 1
+            if count >= committee.quorum:
+                slot.backed = self._backed[slot] = ref
+
+    def on_ballot(self, sender: bytes, ballot: Ballot) -> None:
+        if ballot.signer != sender:
+            raise Malformed("a ballot that is not its sender's")
+        self._tally(Cast(ballot))
+
+    def on_certified(self, batch: Certified, trusted: bool = False) -> None:
+        """Algorithm 3, lines 22 and 30. A certificate attests all that correct members checked before they echoed."""
+        blocks = [block for block in batch.blocks if not self._graph.has(block.round, block.author)]
+        if not blocks:
+            return
+        casts: dict[Ref, dict[bytes, Cast]] = {}
+        for ballot in batch.ballots:
+            cast = Cast(ballot, trusted or None)
+            for ref in ballot.votes:
+                casts.setdefault(ref, {})[ballot.signer] = cast
+        for block in blocks:
+            committee = self._committees.may_declare(block.round, block.author, block.config)
+            if committee is None or not self._graph.in_reach(block.round) or self._graph.has(block.round, block.author):
+                continue
+            vertex = Vertex(block)
+            votes = {key: cast for key, cast in casts.get(vertex.ref, {}).items() if key in committee.members}
+            if not well_formed(block) or not self._certify(vertex, votes, committee.quorum):
+                raise Malformed("a block without a valid certificate")
+            slot = self._slot(vertex.ref)
+            if not trusted:
+                self._host.count("pulled_block")
+                if slot.backed is None and block.round >= self._rounds.round - 1:
+                    slot.backed = self._backed[slot] = vertex.ref
+            self._deliver(slot, vertex)
+
+    def review(self) -> None:
+        """Echo, vote and deliver wherever that has become possible."""
+        for slot, vertex in list(self.unjudged.items()):
+            verdict = self._judge(vertex)
+            if verdict is not None:
+                del self.unjudged[slot]
+                if verdict:
+                    self._echo(slot, vertex)
+        if self._backed:
+            self._send_votes()
+        quorate, self._quorate = self._quorate, {}
+        for slot in quorate:
+            proposal = slot.proposal
+            if proposal is not None and not slot.delivered and (votes := slot.votes.get(proposal.ref)):
+                committee = self._committees.by_number.get(proposal.config)
+                if committee and self._certify(proposal, votes, committee.quorum):  # Lines 26-31.
+                    self._deliver(slot, proposal)
+
+    def valid_instance(self, block: Block, enabled: tuple[int, ...]) -> bool:
+        """ValidInstance, for a well-formed block that names no unknown configuration."""
+        committees = self._committees
+        return (
+            block.config in enabled
+            and committees.may_declare(block.round, block.author, block.config) is not None
+            and block.enabled[0] in committees.by_number
+            and committees.valid_pending(block)
+            and committees.valid_parent_count(block, enabled)
+        )
+
+    def open_slots(self, first: int) -> Iterator[Slot]:
+        return (slot for slot in self.slots.values() if slot.round >= first and not slot.delivered)
+
+    def knows(self, round: int, author: bytes, named: bytes) -> bool:
+        """Whether this block has been proposed to this member, so that only its votes can be missing."""
+        slot = self.slots.get((round, author))
+        return slot is not None and slot.proposal is not None and slot.proposal.digest == named
+
+    def notes(self) -> list[Echoed | Voted]:
+        slots = self.slots.values()
+        ballots = {slot.ballot.signature: slot.ballot for slot in slots if slot.ballot}
+        echoed = [Echoed(slot.proposal.block) for slot in slots if slot.echoed and slot.proposal]
+        return [*echoed, *map(Voted, ballots.values())]
+
+    def restore_echo(self, block: Block) -> None:
+        vertex = Vertex(block)
+        self._note_echo(self._slot(vertex.ref), vertex)
+
+    def prune(self, floor: int) -> None:
+        self.slots = {key: slot for key, slot in self.slots.items() if slot.round > floor}
+        self.unjudged = {slot: vertex for slot, vertex in self.unjudged.items() if slot.round > floor}
+        self._backed = {slot: ref for slot, ref in self._backed.items() if slot.round > floor}
+
+    def _slot(self, ref: Ref) -> Slot:
+        key = self.slot_of(ref)
+        slot = self.slots.get(key)
+        if slot is None:
+            slot = self.slots[key] = Slot(ref.round)
+        return slot
+
+    def _judge(self, vertex: Vertex) -> bool | None:
+        """Line 8: whether to echo, or None if it is too early to say."""
+        block, graph = vertex.block, self._graph
+        if block.round <= self._rounds.passive or (graph.floor and block.round <= graph.floor + 1):
+            return False
+        enabled = self._rounds.enabled(block.round)
+        if not enabled or max(vertex.mark, block.enabled[-1]) > self._committees.newest.number:
+            return None
+        if not self.valid_instance(block, enabled):
+            self._host.count("invalid_block")
+            return False
+        if not self._rounds.may_send(block.config, block.round):
+            return False
+        if graph.missing_parents(vertex):
+            return None
+        if not graph.valid_parent_set(vertex):
+            self._host.count("invalid_block")
+            return False
+        config = self._committees[block.config].config
+        return config is not None and (self._holds(block, config) or None)
+
+    def _echo(self, slot: Slot, vertex: Vertex) -> None:
+        """Lines 9-10. The link is authenticated, so an echo needs no signature."""
+        self._outbox.notes.append(Echoed(vertex.block))
+        self._outbox.echoes.append(vertex.ref)
+        self._note_echo(slot, vertex)
+
+    def _note_echo(self, slot: Slot, vertex: Vertex) -> None:
+        slot.proposal, slot.echoed = vertex, True
+        self.highest_echo = max(self.highest_echo, vertex.round)
+        self.on_echo(self._key, vertex.ref)
+
+    def _send_votes(self) -> None:
+        """SendVote, lines 16-20, for all slots that are due."""
+        due = []
+        for slot, ref in list(self._backed.items()):
+            if slot.ballot or ref.round <= self._rounds.passive:
+                del self._backed[slot]
+            elif self._rounds.enabled(ref.round):
+                del self._backed[slot]
+                if self._rounds.may_send(ref.config, ref.round):
+                    due.append(ref)
+        for start in range(0, len(due), MAX_BALLOT_VOTES):
+            votes = tuple(due[start : start + MAX_BALLOT_VOTES])
+            ballot = Ballot(self._key, votes, self._host.sign(VOTE, encode(votes)))
+            self._outbox.notes.append(Voted(ballot))
+            self._outbox.ballots.append(ballot)
+            self.note_ballot(ballot)
+
+    def note_ballot(self, ballot: Ballot) -> None:
+        for ref in ballot.votes:
+            if ref.round > self._graph.floor:
+                self._slot(ref).ballot = ballot
+        self._tally(Cast(ballot, True))
+
+    def _tally(self, cast: Cast) -> None:
+        """Lines 21-25. The link vouches for the sender, so joining f + 1 voters needs no signature checked."""
+        voter = cast.ballot.signer
+        for ref in cast.ballot.votes:
+            committee = self._committees.may_declare(ref.round, ref.author, ref.config)
+            if committee is None or voter not in committee.members or not self._graph.in_reach(ref.round):
+                continue
+            slot = self._slot(ref)
+            if (earlier := slot.voters.get(voter)) is not None:
+                if earlier != ref and not slot.accused:
+                    self._accuse(slot, slot.votes[earlier][voter], cast)
+                continue
+            slot.voters[voter] = ref
+            votes = slot.votes.setdefault(ref, {})
+            votes[voter] = cast
+            if slot.backed is None and len(votes) > committee.faults:
+                slot.backed = self._backed[slot] = ref
+            if len(votes) >= committee.quorum and not slot.delivered:
+                self._quorate[slot] = None
+
+    def _accuse(self, slot: Slot, first: Cast, second: Cast) -> None:
+        if not self._is_good(second):
+            raise Malformed("a ballot with a bad signature")
+        slot.accused = True
+        if self._is_good(first):
+            one, other = ((encode(cast.ballot.votes), cast.ballot.signature) for cast in (first, second))
+            self._host.accuse(first.ballot.signer, VOTE, one, other)
+
+    def _is_good(self, cast: Cast) -> bool:
+        if cast.good is None:
+            ballot = cast.ballot
+            cast.good = self._host.verify(ballot.signer, VOTE, encode(ballot.votes), ballot.signature)
+        return cast.good
+
+    def _certify(self, vertex: Vertex, votes: dict[bytes, Cast], quorum: int) -> bool:
+        """Give the block a certificate, checking as few signatures as that takes."""
+        if len(votes) < quorum:
+            return False
+        ballots = [cast.ballot for cast in votes.values() if cast.good]
+        for cast in votes.values():
+            if len(ballots) < quorum and cast.good is None and self._is_good(cast):
+                ballots.append(cast.ballot)
+        if len(ballots) < quorum:
+            return False
+        vertex.certificate = tuple(ballots[:quorum])
+        return True
+
+    def _deliver(self, slot: Slot, vertex: Vertex) -> None:
+        """BRB-Deliver. A certified block needs no more echoes, and its payload is not asked for."""
+        slot.delivered = True
+        self.unjudged.pop(slot, None)
+        self._graph.schedule(vertex)

@@ -1,0 +1,143 @@
+"""One configuration's threshold coin, and the recovery of a share that a dealer spoiled."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property, reduce
+
+from gauss.base.codec import Count, Key, Signature
+from gauss.engine import Configuration, Host, Invalid, Malformed, Post, Record, digest, encode
+from gauss.engines.dag.algebra import evaluate_committed, is_proved, lagrange, pack, prove, unpack
+from gauss.engines.dag.keygen import Board, context, is_share, open_share
+
+COMPLAINT_INTERVAL = 0.25
+
+
+class Complaint(Record, frozen=True, tag=2):
+    """Discloses the sender's key with one dealer, so that anyone can see that its share is bad."""
+
+    config: Count
+    dealer: Count
+    shared: Key
+    proof: Signature
+
+
+class Reveal(Record, frozen=True, tag=3):
+    """The sender's share of a dealing whose dealer is proven faulty, and so keeps no secret."""
+
+    config: Count
+    dealer: Count
+    share: Key
+
+
+class Coin:
+    """A share for a wave is a hash of the wave raised to a member's key share. Any f + 1 give the same value."""
+
+    def __init__(self, host: Host, config: Configuration, setup: Sequence[Post]) -> None:
+        board = Board(config, setup)
+        if not board.complete:
+            raise Invalid(f"configuration {config.number} has no coin key: its set-up is incomplete")
+        self._host = host
+        self._group = group = host.group
+        self._config = config
+        self._dealings = board.chosen
+        self._indexes = {key: index for index, key in enumerate(config.weights)}
+        self._keys: dict[int, bytes] = {}
+        self._bases: dict[int, bytes] = {}
+        self._pieces: dict[int, int] = {}
+        self._complaints: dict[int, Complaint] = {}
+        self._reveals: dict[int, dict[int, int]] = {}
+        self._upheld: set[tuple[int, int]] = set()
+        self._complain_at = 0.0
+        self._me = me = self._indexes.get(host.key)
+        if me is None:
+            return
+        secret = host.exchange_secret()
+        for dealer, dealing in self._dealings.items():
+            shared = group.multiply(secret, dealing.ephemeral)
+            if (piece := open_share(group, config, dealer, dealing, me, shared)) is not None:
+                self._pieces[dealer] = piece
+                continue
+            about, exchange = context(config, b"complaint", dealer, me), config.members[me].exchange
+            proof = prove(group, about, secret, exchange, (dealing.ephemeral, shared))
+            self._complaints[dealer] = Complaint(config.number, dealer, shared, proof)
+
+    def share(self, wave: int) -> bytes:
+        """This member's share with its proof; empty while its key share is being recovered."""
+        if self._me is None or self._complaints:
+            return b""
+        secret, base = sum(self._pieces.values()) % self._group.order, self._base(wave)
+        point = self._group.multiply(secret, base)
+        return point + prove(self._group, b"share", secret, self._key(self._me), (base, point))
+
+    def is_valid(self, author: bytes, wave: int, share: bytes) -> bool:
+        """A point outside the prime-order group could pass the proof and yet change the coin."""
+        point, key = share[:32], self._key(self._indexes[author])
+        return self._group.valid(point) and is_proved(self._group, b"share", share[32:], key, (self._base(wave), point))
+
+    def toss(self, shares: Mapping[bytes, bytes]) -> bytes:
+        """The member that exactly f + 1 valid shares of one wave select."""
+        group = self._group
+        points = {self._indexes[author]: share[:32] for author, share in shares.items()}
+        terms = [group.multiply(lagrange(group, points, index, 0), point) for index, point in points.items()]
+        return self._config.members[unpack(digest(reduce(group.add, terms))) % len(self._indexes)].key
+
+    def complain(self) -> float | None:
+        """Ask for help with each bad share, again and again. Returns when to be called next."""
+        if not self._complaints:
+            return None
+        if self._host.now() >= self._complain_at:
+            self._complain_at = self._host.now() + COMPLAINT_INTERVAL
+            for complaint in self._complaints.values():
+                self._host.send(self._indexes, encode(complaint))
+        return self._complain_at
+
+    def on_complaint(self, sender: bytes, complaint: Complaint) -> None:
+        index, dealer = self._indexes.get(sender), complaint.dealer
+        if index is None or dealer not in self._pieces:
+            return
+        if (index, dealer) not in self._upheld:
+            if not self._is_justified(index, complaint):
+                raise Malformed("a complaint about a good share")
+            self._upheld.add((index, dealer))
+        self._host.send([sender], encode(Reveal(complaint.config, dealer, pack(self._pieces[dealer]))))
+
+    def on_reveal(self, sender: bytes, reveal: Reveal) -> None:
+        group, index, dealer, share = self._group, self._indexes.get(sender), reveal.dealer, unpack(reveal.share)
+        if index is None or self._me is None or dealer not in self._complaints:
+            return
+        shares = self._reveals.setdefault(dealer, {})
+        if index in shares:
+            return
+        if not is_share(group, self._dealings[dealer], index, share):
+            raise Malformed("a revealed share that does not match its dealing")
+        shares[index] = share
+        if len(shares) == len(self._dealings[dealer].commitments):
+            terms = [lagrange(group, shares, other, self._me + 1) * value for other, value in shares.items()]
+            self._pieces[dealer] = sum(terms) % group.order
+            del self._complaints[dealer], self._reveals[dealer]
+            self._host.count("share_recovery")
+
+    def _is_justified(self, index: int, complaint: Complaint) -> bool:
+        group, config, dealer, shared = self._group, self._config, complaint.dealer, complaint.shared
+        dealing, about = self._dealings[dealer], context(config, b"complaint", dealer, index)
+        return (
+            group.valid(shared)
+            and is_proved(group, about, complaint.proof, config.members[index].exchange, (dealing.ephemeral, shared))
+            and open_share(group, config, dealer, dealing, index, shared) is None
+        )
+
+    @cached_property
+    def _commitments(self) -> list[bytes]:
+        columns = zip(*(dealing.commitments for dealing in self._dealings.values()), strict=True)
+        return [reduce(self._group.add, column) for column in columns]
+
+    def _key(self, index: int) -> bytes:
+        if index not in self._keys:
+            self._keys[index] = evaluate_committed(self._group, self._commitments, index)
+        return self._keys[index]
+
+    def _base(self, wave: int) -> bytes:
+        if wave not in self._bases:
+            if len(self._bases) >= 8:
+                del self._bases[next(iter(self._bases))]
+            self._bases[wave] = self._group.hash_to_point(context(self._config, b"wave", wave))
+        return self._bases[wave]

@@ -1,0 +1,92 @@
+"""What goes into a member's blocks, and when it rests."""
+
+from collections.abc import Callable, Sequence
+
+from gauss.base import limits
+from gauss.engine import Configuration, Host, Setting
+from gauss.engines.dag.broadcast.committees import Committee
+from gauss.engines.dag.broadcast.graph import Graph, Vertex
+from gauss.engines.dag.broadcast.messages import MAX_BLOCK_ENTRIES, Block, Payload
+from gauss.engines.dag.coin import Coin
+from gauss.engines.dag.election import WAVE, wave_of
+from gauss.engines.dag.sequencer import Sequencer
+
+SETTINGS = {
+    "block_entries": Setting(1024, 1, MAX_BLOCK_ENTRIES, "the most entries in one block"),
+    "block_bytes": Setting(4 * limits.MIB, limits.KIB, 16 * limits.MIB, "the most bytes of entries in one block"),
+    "overdue_ms": Setting(250, 1, 60_000, "how long an entry is left to one member before all propose it"),
+}
+
+LIGHT = 4
+"""With no more entries than this in a wave, sharing the work would only cost time."""
+
+STALE = 0.25
+"""A commit's time comes from its leader's parents. After a longer rest, in seconds, they are too old for entries."""
+
+
+def setting(config: Configuration, name: str) -> int:
+    return dict(config.settings).get(name, SETTINGS[name].default)
+
+
+class Proposer:
+    """It rests only before a wave's first round: from there, a lone entry in the leader's block needs four rounds."""
+
+    graph: Graph
+    sequencer: Sequencer
+
+    def __init__(self, host: Host, coin: Callable[[Committee], Coin]) -> None:
+        self._host = host
+        self._coin = coin
+        self.just_committed: list[bytes] = []
+        """In this step. The host may still count them as waiting."""
+        self.load = 0
+        """The entries in the last commit."""
+        self._resting_since: float | None = float("-inf")
+
+    def is_eager(self, round: int) -> bool:
+        if round % WAVE != 1:
+            return True
+        if self._resting_since is None:
+            self._resting_since = self._host.now()
+        return not self.just_committed and self._host.has_work()
+
+    def holds(self, block: Block, config: Configuration) -> bool:
+        entries = block.payload.entries
+        if len(entries) > setting(config, "block_entries"):
+            return False
+        return not entries or self._host.hold(entries, block.author, setting(config, "block_bytes"))
+
+    def payload(self, round: int, committee: Committee, parents: Sequence[Vertex], singleton: bool) -> Payload:
+        host, since, self._resting_since = self._host, self._resting_since, None
+        stale = round % WAVE == 1 and since is not None and host.now() - since > STALE
+        entries = () if stale or not host.has_work() else self._entries(round, committee, parents)
+        # Algorithm 3, lines 15-18.
+        share = self._coin(committee).share(wave_of(round)) if singleton and round % WAVE == 0 else b""
+        return Payload(host.time(), entries, share)
+
+    def _entries(self, round: int, committee: Committee, parents: Sequence[Vertex]) -> tuple[bytes, ...]:
+        """Only the block's own history counts as on its way, so whatever orders the block keeps each lane in order."""
+        config = committee.config
+        assert config is not None
+        authors = [parent.author for parent in parents]
+        history = self.sequencer.unordered(round - 1, authors, self.graph.floor)
+        exclude = set(self.just_committed).union(*[vertex.block.payload.entries for vertex in history])
+        if round % WAVE == 1 and max(self.load, len(exclude)) <= LIGHT:
+            want = None
+        else:
+            want = self._share_of_work(committee, {*authors, *self.graph.below(round - 1, authors)}, config)
+        return self._host.propose(exclude, setting(config, "block_entries"), setting(config, "block_bytes"), want)
+
+    def _share_of_work(
+        self, committee: Committee, cited: set[bytes], config: Configuration
+    ) -> Callable[[int, float], bool]:
+        """A lane belongs to one member, and passes to the next while that one is cut off or its blocks come late."""
+        host, keys = self._host, list(committee.members)
+        me = committee.members[host.key]
+        mine = {me}
+        for back in range(1, len(keys)):
+            if keys[me - back] in cited and host.connected(keys[me - back]):
+                break
+            mine.add((me - back) % len(keys))
+        overdue = setting(config, "overdue_ms") / 1000
+        return lambda lane, waited: lane % len(keys) in mine or waited > overdue
