@@ -44,6 +44,7 @@ class Checkpointer:
         """The checkpoints that are durable here, each with the signatures that are known to be good."""
         self._certified: set[int] = set()
         self._job: _Job | None = None
+        self._begun = 0
         self._known: set[int] = set()
         self._parts: dict[int, int] = {}
         self._asked: dict[int, deque[wire.WantPart]] = {}
@@ -54,6 +55,11 @@ class Checkpointer:
     @property
     def newest(self) -> int:
         return max(self._certified, default=0)
+
+    @property
+    def busy(self) -> bool:
+        """Whether a checkpoint is begun and not yet certified."""
+        return self._begun > self.newest
 
     def load(self) -> None:
         """Restore the replica from the newest checkpoint that is whole."""
@@ -77,7 +83,7 @@ class Checkpointer:
         replica = self._context.replica
         while self._job:
             self._write(self._job)
-        height = replica.header.height
+        height = self._begun = replica.header.height
         if height in self.store.heights() and height not in self._known - self.own.keys():
             return
         self.discard(height)

@@ -79,7 +79,12 @@ class Parts:
             or self.instances.missing
             or self.preparation.obstacle,
             evidence=tuple(context.evidence.values()),
-            facts=context.world.facts(),
+            facts=context.world.facts()
+            | {
+                "checkpointing": int(self.checkpointer.busy),
+                "checkpoint_in": replica.room(context.world.checkpoint_bytes),
+                "syncs": context.journal.syncs,
+            },
             engine=current.engine.inspect() if engine and operator and current else b"",
         )
 

@@ -109,9 +109,13 @@ class Replica:
         """The earliest time at which a commit would have an effect by its time alone."""
         return min((at for at in (self.sanitizer.deadline, self.executor.deadline()) if at is not None), default=None)
 
+    def room(self, least_cost: int) -> int:
+        """The cost until the next checkpoint. Spacing them by the state's size keeps their cost per write flat."""
+        return max(least_cost, self.executor.size) - self.cost
+
     def take_checkpoint(self, least_cost: int) -> bool:
-        """Whether this is a checkpoint height. Spacing them by the state's size keeps their cost per write flat."""
-        if self.issuing or self.ending or not (self._upgraded or self.cost >= max(least_cost, self.executor.size)):
+        """Whether this is a checkpoint height."""
+        if self.issuing or self.ending or not (self._upgraded or self.room(least_cost) <= 0):
             return False
         self.cost, self._upgraded = 0, False
         return True
