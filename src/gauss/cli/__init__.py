@@ -55,6 +55,7 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
         "plan": ("plan:plan", "Read, sign or apply a change that several operators must approve."),
     },
     "Try it": {
+        "bench": ("bench:bench", "Measure throughput, latency and the pause across a change."),
         # Demonstrations, simulations and benchmarks.
     },
 }

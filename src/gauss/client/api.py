@@ -210,9 +210,11 @@ class AsyncClient(Handle):
         """Start its time to live again. Raises `Rejected` if it has ended."""
         return await self._call("renew_lease", {"lease": lease}, _lease, True, timeout)
 
-    async def revoke_lease(self, lease: int, *, timeout: float | None = None) -> bool:
+    async def revoke_lease(
+        self, lease: int, *, idempotency_key: str | None = None, timeout: float | None = None
+    ) -> bool:
         """End a lease now, and say whether it was still there."""
-        return await self._call("revoke_lease", {"lease": lease}, _bool, True, timeout)
+        return await self._call("revoke_lease", {"lease": lease}, _bool, True, timeout, idempotency_key)
 
     async def lease_info(self, lease: int, *, timeout: float | None = None) -> Lease | None:
         """A lease as it stands, or None if it has ended."""
@@ -234,20 +236,32 @@ class AsyncClient(Handle):
         While it is held, the key `name` holds `value`. So taking it also wins the election of that name.
         """
         _check(name, value)
-        give_up = None if wait is None else self._now() + wait
         lease = await self.lease(ttl, timeout=timeout)
-        arguments = {"name": name, "lease": lease.id, "value": value}
         try:
-            while True:
-                holder = await self._call("lock", arguments, _item, True, timeout)
-                if holder and holder.lease == lease.id:
-                    return AsyncLock(name, holder.revision, lease)
-                if not await self._vacated(name, give_up, timeout):
-                    raise Rejected(f"the lock {name!r:.80} is held by someone else; wait longer")
+            return AsyncLock(name, await self.acquire(name, lease.id, value, wait=wait, timeout=timeout), lease)
         except BaseException as error:
             if not isinstance(error, GeneratorExit):
                 await lease.close()
             raise
+
+    async def acquire(
+        self, name: str, lease: int, value: bytes = b"", *, wait: float | None = None, timeout: float | None = None
+    ) -> int:
+        """As `lock`, under a lease that you look after. Returns the fencing token. Repeating it is safe."""
+        _check(name, value)
+        give_up = None if wait is None else self._now() + wait
+        while True:
+            holder = await self._call("lock", {"name": name, "lease": lease, "value": value}, _item, True, timeout)
+            if holder and holder.lease == lease:
+                return holder.revision
+            if not await self._vacated(name, give_up, timeout):
+                raise Rejected(f"the lock {name!r:.80} is held by someone else; wait longer")
+
+    async def release(
+        self, name: str, token: int, *, idempotency_key: str | None = None, timeout: float | None = None
+    ) -> bool:
+        """Give up a lock but not its lease, and say whether it was still held with this token."""
+        return await self._call("unlock", {"name": name, "token": token}, _bool, True, timeout, idempotency_key)
 
     async def leader(self, name: str, *, timeout: float | None = None) -> Item | None:
         """Who holds a lock: the value that they gave, and their token as its revision. None if nobody does."""
@@ -275,6 +289,18 @@ class AsyncClient(Handle):
     ) -> Any:
         """Call a command or a query by name. The result is made of plain values; `app` gives typed ones."""
         return await self._call(method, arguments, decode_any, True, timeout, idempotency_key)
+
+    async def invoke(
+        self,
+        method: str,
+        arguments: Mapping[str, object],
+        *,
+        writes: bool = True,
+        idempotency_key: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """As `call`, for arguments from elsewhere. Say that a query `writes` nothing, and it is never in doubt."""
+        return await self._call(method, dict(arguments), decode_any, writes, timeout, idempotency_key)
 
     def app(self, cls: type[A], *, idempotency_key: str | None = None, timeout: float | None = None) -> type[A]:
         """A typed stand-in for the application: `await db.app(Bank).deposit("ann", 5)`."""
@@ -338,6 +364,8 @@ class AsyncClient(Handle):
             _check(prefix)
         if revision is None:
             revision, index = await self.revision(timeout=timeout) + 1, 0
+        else:
+            await self.chain(timeout=timeout)
         if not (0 <= revision < 2**62 and 0 <= index < 2**62):
             raise Invalid("a revision and an index are whole numbers from 0 up")
         return AsyncWatcher(self._driver, prefix, revision, index, convert)

@@ -137,9 +137,12 @@ class Client(_Blocking[AsyncClient]):
     lease_info = _blocking(AsyncClient.lease_info)
     lease = _opening(AsyncClient.lease, HeldLease)
     lock = _opening(AsyncClient.lock, Lock)
+    acquire = _blocking(AsyncClient.acquire)
+    release = _blocking(AsyncClient.release)
     leader = _blocking(AsyncClient.leader)
 
     call = _blocking(AsyncClient.call)
+    invoke = _blocking(AsyncClient.invoke)
     receipt = _blocking(AsyncClient.receipt)
     events = _opening(AsyncClient.events, Watcher[Event])
     outcome = _blocking(AsyncClient.outcome)

@@ -15,7 +15,7 @@ from gauss.base.errors import Invalid, Malformed, Unverified
 from gauss.client.core.calls import Ran
 from gauss.client.core.core import decode_any
 from gauss.client.core.proving import Proven
-from gauss.client.values import to_json
+from gauss.client.documents import to_json
 from gauss.folders.cluster import find_cluster, read_genesis
 from gauss.model import entries
 from gauss.model.batches import decode_batch, decode_calls, decode_results, result_leaf

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
@@ -32,15 +32,6 @@ class Settings:
     signer: Signer
     endpoints: tuple[str, ...]
     timeout: float
-
-
-class _Failures(dict[str, GaussError]):
-    def __init__(self, report: Callable[[str, GaussError], None]) -> None:
-        self._report = report
-
-    def __setitem__(self, address: str, error: GaussError) -> None:
-        super().__setitem__(address, error)
-        self._report(address, error)
 
 
 class Wiring:
@@ -75,7 +66,7 @@ class Wiring:
         self.loop = asyncio.get_running_loop()
         self.armed = self._timer_at = inf
         self.hub = hub = Hub(self._cluster, self._settings.signer, self)
-        hub.failures = _Failures(self._on_failure)
+        hub.on_failure = self._on_failure
         for connection in list(self.core.roster.by_connection):
             self.core.on_close(connection)
         hub.dial(self.core.roster.targets)
@@ -129,15 +120,13 @@ class Wiring:
         self.core.on_close(connection)
         self.kick()
 
-    def _on_failure(self, address: str, error: GaussError) -> None:
+    def _on_failure(self, key: bytes, address: str, error: GaussError) -> None:
         roster = self.core.roster
         why = str(error).removeprefix(f"{address}: ")
-        # While there are endpoints to try, strangers at the old addresses are no reason to give up.
-        stranger = isinstance(error, Unverified) and not self._settings.endpoints
-        for key in [key for key, addresses in roster.targets.items() if address in addresses] or [b""]:
-            if key not in roster.peers and roster.troubles.get(key) != why:
-                self.core.on_unreachable(key, why, stranger)
-                self.kick()
+        if key not in roster.peers and roster.troubles.get(key) != why:
+            # While there are endpoints to try, strangers at the old addresses are no reason to give up.
+            self.core.on_unreachable(key, why, isinstance(error, Unverified) and not self._settings.endpoints)
+            self.kick()
 
     def _step(self) -> None:
         try:

@@ -1,0 +1,177 @@
+"""The commands for any application: calls, events, outcomes and receipts."""
+
+import json
+import os
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from gauss.base import limits
+from gauss.base.errors import Invalid
+from gauss.cli.data import answer, client_for, follow, following_options, idempotency_option, read_bounded
+from gauss.cli.options import PATH, Target, cluster_options
+from gauss.cli.output import print_json, say
+from gauss.client import receipts
+from gauss.client.blocking import Client
+from gauss.client.documents import JSON_TYPES, Announced, Settled, from_json, shapes, signature_of, to_json
+from gauss.client.values import Event
+from gauss.execution.builtin import Description
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not name or not equals:
+        raise click.BadParameter(f"{text!r} is not NAME=VALUE")
+    return name, value
+
+
+def _shown(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _argument(name: str, data: bytes, schema: dict[str, Any], description: Description) -> object:
+    """Text and bytes are taken as they are typed. Everything else is written in JSON."""
+    options = shapes(schema, description)
+    if any(option.get("contentEncoding") == "base64" for option in options):
+        return data
+    kinds = {
+        option.get("type") or JSON_TYPES[type(option["enum"][0])] for option in options if {"type", "enum"} & {*option}
+    }
+    try:
+        value = msgspec.json.decode(data)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        if kinds and "string" not in kinds:
+            raise Invalid(f"{name} must be JSON of type {' or '.join(sorted(kinds))}: {error}") from None
+        return os.fsdecode(data)
+    if "string" in kinds and JSON_TYPES[type(value)] not in kinds - {"string"}:
+        return os.fsdecode(data)
+    return from_json(value, schema, description)
+
+
+def _with_receipt(db: Client, path: Path, method: str, arguments: dict[str, Any], idempotency_key: str | None) -> Any:
+    # The file comes first, so that a call never runs only to have nowhere to put its receipt.
+    with path.open("xb") as file:
+        try:
+            receipt = db.receipt(method, idempotency_key=idempotency_key, **arguments)
+        except BaseException:
+            path.unlink()
+            raise
+        file.write(receipt.dumps())
+    return receipt.result
+
+
+@click.command()
+@click.argument("method")
+@click.argument("pairs", nargs=-1, type=_pair, metavar="[NAME=VALUE]...")
+@click.option(
+    "--file", "files", multiple=True, type=_pair, metavar="NAME=FILE", help="Take one from a file, or from -."
+)
+@click.option("--receipt", type=PATH, metavar="FILE", help="Save proof of the call and its result in this new file.")
+@idempotency_option
+@cluster_options
+def call(
+    target: Target,
+    method: str,
+    pairs: tuple[tuple[str, str], ...],
+    files: tuple[tuple[str, str], ...],
+    receipt: Path | None,
+    idempotency_key: str | None,
+) -> None:
+    """Call METHOD and print its result. A VALUE is taken as typed for text and bytes, and is JSON otherwise."""
+    given = {name: os.fsencode(value) for name, value in pairs}
+    for name, path in files:
+        with click.open_file(path, "rb") as file:
+            given[name] = read_bounded(file, limits.MAX_ENTRY_BYTES)
+    if len(given) < len(pairs) + len(files):
+        raise click.UsageError("an argument is given twice")
+    with client_for(target) as db:
+        description = db.describe()
+        signature = signature_of(description, method, given)
+        arguments = {
+            name: _argument(name, data, signature.parameters[name], description) for name, data in given.items()
+        }
+        if receipt:
+            result = _with_receipt(db, receipt, method, arguments, idempotency_key)
+        else:
+            result = db.invoke(method, arguments, writes=signature.writes, idempotency_key=idempotency_key)
+    answer(target, {"result": to_json(result)}, _shown(to_json(result)))
+
+
+@click.command()
+@cluster_options
+def methods(target: Target) -> None:
+    """List the methods of the application that runs."""
+    with client_for(target) as db:
+        description = db.describe()
+    if target.json:
+        listed = {name: msgspec.structs.asdict(signature) for name, signature in description.methods.items()}
+        print_json({"app": description.app.name, "methods": listed, "$defs": description.definitions})
+        return
+    for name, signature in description.methods.items():
+        parameters = [each if each in signature.required else f"[{each}]" for each in signature.parameters]
+        usage = f"{'command' if signature.writes else 'query':8}{' '.join([name, *parameters])}"
+        say(f"{usage:56} {next(iter(signature.doc.splitlines()), '')}".rstrip())
+
+
+@click.command()
+@click.argument("prefix", default="")
+@following_options
+@cluster_options
+def events(target: Target, prefix: str, revision: int | None, index: int, count: int | None) -> None:
+    """Print each event of the application whose topic starts with PREFIX, with its revision."""
+
+    def show(event: Event) -> tuple[object, str]:
+        return Announced.by(event), f"{event.revision} {event.topic} {_shown(to_json(event.data))}"
+
+    with client_for(target) as db:
+        follow(target, db.events(prefix, revision=revision, index=index), count, show)
+
+
+@click.command()
+@click.argument("id")
+@cluster_options
+def outcome(target: Target, id: str) -> None:
+    """Say what became of the request ID. If it has not run, this makes sure that it never does.
+
+    Ask with the key that sent it. Exits with 3 if the cluster no longer remembers.
+    """
+    with client_for(target) as db:
+        settled = Settled.of(db.outcome(id))
+    lines = {
+        "ran": f"ran and failed: {settled.error}" if settled.error else f"ran: {_shown(settled.result)}",
+        "cancelled": "cancelled: it changed nothing and never will, so it is safe to send again",
+        "unknown": "unknown: it will not run now, but the cluster no longer remembers whether it did",
+    }
+    answer(target, settled, lines[settled.status])
+    if settled.status == "unknown":
+        raise SystemExit(3)
+
+
+@click.command()
+@click.argument("file", type=PATH)
+@click.option("--anchor", metavar="DIGEST", help="Trust this later configuration, and rely on none before it.")
+@cluster_options
+def verify(target: Target, file: Path, anchor: str | None) -> None:
+    """Check the receipt in FILE against cluster.toml. It needs no key and no running node."""
+    verified = receipts.verify(file, target.folder, anchor=anchor)
+    document, weakest = verified.receipt.document(), verified.weakest
+    del document["proof"]
+    if target.json:
+        rests_on = {"config": weakest.number, "tolerates": weakest.tolerates, "faults": weakest.faults}
+        signed = {"signed_by": verified.signed_by, "signed_in": verified.signed_in.number}
+        print_json({"valid": True, **document, **signed, "weakest": rests_on})
+        return
+    when = datetime.fromtimestamp(verified.receipt.time / 1000, UTC)
+    bears = "crashes only, so it rests on each member's word" if weakest.tolerates == "crash" else "Byzantine faults"
+    say("The receipt is valid.")
+    say(f"  call       {document['method']} {_shown(document['arguments'])}")
+    say(f"  result     {json.dumps(document['result'], ensure_ascii=False)}")
+    say(f"  caller     {document['caller']}")
+    say(f"  ran        {when:%Y-%m-%d %H:%M:%S} UTC, at height {document['height']}")
+    say(f"  signed by  {', '.join(verified.signed_by)} of configuration {verified.signed_in.number}")
+    say(
+        f"  weakest    configuration {weakest.number}: {len(weakest.members)} validators, f = {weakest.faults}, {bears}"
+    )

@@ -1,0 +1,158 @@
+"""The commands for leases, locks and elections."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from gauss.base.errors import Rejected
+from gauss.cli.data import NUMBER, answer, client_for, readable
+from gauss.cli.options import Target, cluster_options, seconds
+from gauss.client.blocking import Lock
+from gauss.client.core.keeping import RENEWALS
+from gauss.client.documents import Entry, LeaseState
+from gauss.kv.types import Lease
+
+_GRACE_SECONDS = 5
+"""For a command to end by itself once it is told to."""
+_LOOK_SECONDS = 0.05
+
+
+@click.group()
+def lease() -> None:
+    """A lease ends unless it is renewed, and takes the keys that were put with it along."""
+
+
+def _describe(target: Target, state: Lease) -> None:
+    line = f"lease {state.id} of {state.owner}: {state.ttl_ms / 1000:g} s to live, {state.keys} keys"
+    answer(target, LeaseState.of(state), line)
+
+
+@lease.command()
+@click.argument("ttl", type=seconds)
+@cluster_options
+def grant(target: Target, ttl: float) -> None:
+    """Make a lease that lives for TTL seconds, and print its id."""
+    with client_for(target) as db:
+        granted = db.grant_lease(ttl)
+    answer(target, LeaseState.of(granted), granted.id)
+
+
+@lease.command()
+@click.argument("id", type=NUMBER)
+@cluster_options
+def renew(target: Target, id: int) -> None:
+    """Start a lease's time to live again."""
+    with client_for(target) as db:
+        _describe(target, db.renew_lease(id))
+
+
+@lease.command()
+@click.argument("id", type=NUMBER)
+@cluster_options
+def keep(target: Target, id: int) -> None:
+    """Renew a lease until stopped."""
+    with client_for(target) as db:
+        _describe(target, state := db.renew_lease(id))
+        while True:
+            time.sleep(state.ttl_ms / 1000 / RENEWALS)
+            db.renew_lease(id, timeout=max(state.ttl_ms / 1000, target.timeout or 0))
+
+
+@lease.command()
+@click.argument("id", type=NUMBER)
+@cluster_options
+def revoke(target: Target, id: int) -> None:
+    """End a lease now."""
+    with client_for(target) as db:
+        revoked = db.revoke_lease(id)
+    answer(target, {"lease": id, "revoked": revoked}, "revoked" if revoked else "it had ended already")
+
+
+@lease.command()
+@click.argument("id", type=NUMBER)
+@cluster_options
+def show(target: Target, id: int) -> None:
+    """Describe a lease. Exits with 1 if it has ended."""
+    with client_for(target) as db:
+        if (state := db.lease_info(id)) is None:
+            raise Rejected(f"there is no lease {id}; it may have ended")
+        _describe(target, state)
+
+
+def _holding_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    for option in (
+        click.option("--wait", type=click.FloatRange(0), metavar="S", help="Give up after this long. Default: never."),
+        click.option("--ttl", type=seconds, default="10", metavar="S", help="How long it outlives you. Default: 10."),
+        click.argument("command", nargs=-1),
+    ):
+        command = option(command)
+    return cluster_options(command)
+
+
+@click.command()
+@click.argument("name")
+@_holding_options
+def lock(target: Target, name: str, **how: Any) -> None:
+    """Take the lock NAME, print its fencing token, and hold it until stopped.
+
+    With a COMMAND after --, hold it while that runs, and exit with its status. The command gets GAUSS_FENCE and
+    GAUSS_TOKEN, and is stopped if the lock is lost.
+    """
+    _hold(target, name, b"", **how)
+
+
+@click.command()
+@click.argument("name")
+@click.argument("value")
+@_holding_options
+def elect(target: Target, name: str, value: str, **how: Any) -> None:
+    """Wait to lead the election NAME, then lead as VALUE. Otherwise it is just like `gauss lock`."""
+    _hold(target, name, os.fsencode(value), **how)
+
+
+@click.command()
+@click.argument("name")
+@cluster_options
+def leader(target: Target, name: str) -> None:
+    """Print the value of whoever leads the election NAME. Exits with 1 if nobody does."""
+    with client_for(target) as db:
+        item = db.leader(name)
+    if item or target.json:
+        answer(target, Entry.of(name, item), readable(item.value) if item else "")
+    if item is None:
+        raise Rejected(f"nobody leads {name!r:.200}")
+
+
+def _hold(target: Target, name: str, value: bytes, command: tuple[str, ...], ttl: float, wait: float | None) -> None:
+    # Leaving by an exception gives the lock up at once.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with client_for(target) as db, db.lock(name, value, ttl=ttl, wait=wait) as held:
+        if command:
+            _run(held, command)
+        else:
+            answer(target, {"lock": name, "token": held.token, "lease": held.lease.id}, held.token)
+            held.wait_lost()
+        raise Rejected(f"the lock {name!r:.200} was lost: its lease was revoked or could not be renewed in time")
+
+
+def _run(held: Lock, command: tuple[str, ...]) -> None:
+    """Exit with the command's status, or return if the lock is lost first."""
+    environment = os.environ | {"GAUSS_FENCE": f"{held.name}={held.token}", "GAUSS_TOKEN": str(held.token)}
+    process = subprocess.Popen(command, env=environment)
+    try:
+        while not held.wait_lost(_LOOK_SECONDS):
+            if (status := process.poll()) is not None:
+                raise SystemExit(status if status >= 0 else 128 - status)
+    finally:
+        process.terminate()
+        try:
+            process.wait(_GRACE_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()

@@ -1,0 +1,85 @@
+"""What the commands that use a client share."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import IO, Any, TypeVar
+
+import click
+import msgspec
+
+from gauss.base.errors import Invalid
+from gauss.cli.options import Target, assignment
+from gauss.cli.output import print_json, say, warn
+from gauss.client.blocking import Client, Watcher
+from gauss.client.connect import connect
+from gauss.kv.types import Fence
+
+T = TypeVar("T")
+
+NUMBER = click.IntRange(0, 2**62 - 1)
+
+
+@contextmanager
+def client_for(target: Target, operator: bool = False) -> Iterator[Client]:
+    key = target.key_file(operator)
+    with connect(target.folder, key=key, endpoints=target.endpoints, timeout=target.timeout) as db:
+        try:
+            yield db
+        except KeyboardInterrupt as interrupt:
+            for note in getattr(interrupt, "__notes__", ()):
+                warn(note)
+            raise
+
+
+def answer(target: Target, document: object, line: object) -> None:
+    """Print the one for --json, or else the other."""
+    if target.json:
+        print_json(msgspec.to_builtins(document))
+    else:
+        say(str(line))
+
+
+def readable(value: bytes) -> str:
+    return value.decode(errors="backslashreplace")
+
+
+def read_bounded(source: IO[bytes], limit: int) -> bytes:
+    if len(data := source.read(limit + 1)) > limit:
+        raise Invalid(f"the input is over the limit of {limit} bytes; split it")
+    return data
+
+
+def follow(target: Target, watcher: Watcher[T], count: int | None, show: Callable[[T], tuple[object, str]]) -> None:
+    with watcher:
+        for item in islice(watcher, count):
+            answer(target, *show(item))
+
+
+def _fence(text: str) -> Fence:
+    lock, _, token = text.rpartition("=")
+    if not lock:
+        raise click.BadParameter(f"{text!r} is not LOCK=TOKEN")
+    return Fence(lock, assignment(f"token={token}")[1])
+
+
+fence_option = click.option(
+    "--fence",
+    type=_fence,
+    metavar="LOCK=TOKEN",
+    envvar="GAUSS_FENCE",
+    help="Write only if this lock is still held with this token. Default: GAUSS_FENCE, which `gauss lock` sets.",
+)
+idempotency_option = click.option(
+    "--idempotency-key", metavar="TEXT", help="Run once, however often this is repeated within an hour."
+)
+
+
+def following_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    for option in (
+        click.option("--count", type=NUMBER, metavar="N", help="Stop after this many."),
+        click.option("--index", type=NUMBER, default=0, metavar="N", help="Skip this many of that revision's."),
+        click.option("--from", "revision", type=NUMBER, metavar="REVISION", help="Start at this one. Default: now."),
+    ):
+        command = option(command)
+    return command

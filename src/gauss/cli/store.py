@@ -1,0 +1,205 @@
+"""The key-value store's commands."""
+
+import os
+import sys
+from typing import Any, BinaryIO
+
+import click
+import msgspec
+
+from gauss.base import limits
+from gauss.base.errors import Invalid, Rejected
+from gauss.cli.data import (
+    NUMBER,
+    answer,
+    client_for,
+    fence_option,
+    follow,
+    following_options,
+    idempotency_option,
+    read_bounded,
+    readable,
+)
+from gauss.cli.options import Target, cluster_options
+from gauss.cli.output import print_json, print_value, printable, say
+from gauss.client.documents import Changed, Entry, Transaction
+from gauss.client.values import Change
+from gauss.kv.types import Fence
+
+_file_option = click.option("--file", type=click.File("rb"), help="Take the value from this file.")
+_lease_option = click.option("--lease", type=NUMBER, default=0, metavar="ID", help="Delete the key when this ends.")
+
+
+def _value(text: str | None, file: BinaryIO | None) -> bytes:
+    if file and text is not None:
+        raise click.UsageError("give VALUE or --file, not both")
+    if text is not None and text != "-":
+        return os.fsencode(text)
+    if file is None and text is None:
+        raise click.UsageError("give VALUE, --file FILE, or - for standard input")
+    return read_bounded(file or sys.stdin.buffer, limits.MAX_VALUE_BYTES)
+
+
+@click.command()
+@click.argument("key")
+@click.argument("value", required=False)
+@_file_option
+@_lease_option
+@fence_option
+@idempotency_option
+@cluster_options
+def put(target: Target, key: str, value: str | None, file: BinaryIO | None, **options: Any) -> None:
+    """Set KEY to VALUE. A VALUE of - is read from standard input."""
+    data = _value(value, file)
+    with client_for(target) as db:
+        revision = db.put(key, data, **options)
+    answer(target, {"key": key, "revision": revision}, f"OK, revision {revision}")
+
+
+@click.command()
+@click.argument("key")
+@click.option("--raw", is_flag=True, help="Add no newline, so that a redirected value is exact.")
+@cluster_options
+def get(target: Target, key: str, raw: bool) -> None:
+    """Print the value of KEY. Exits with 1 if there is none."""
+    with client_for(target) as db:
+        item = db.item(key)
+    if target.json:
+        print_json(msgspec.to_builtins(Entry.of(key, item)))
+    elif item and raw and not sys.stdout.isatty():
+        click.echo(item.value, nl=False)
+    elif item:
+        print_value(item.value)
+    if item is None:
+        raise Rejected(f"there is no key {key!r:.200}")
+
+
+@click.command()
+@click.argument("key")
+@fence_option
+@idempotency_option
+@cluster_options
+def delete(target: Target, key: str, **options: Any) -> None:
+    """Delete KEY, if it is there."""
+    with client_for(target) as db:
+        deleted = db.delete(key, **options)
+    answer(target, {"key": key, "deleted": deleted}, "deleted" if deleted else "it was not there")
+
+
+@click.command("list")
+@click.argument("prefix", default="")
+@click.option("--keys", "keys_only", is_flag=True, help="Leave out the values.")
+@cluster_options
+def list_keys(target: Target, prefix: str, keys_only: bool) -> None:
+    """Print the keys that start with PREFIX, in order, each with a tab and its value.
+
+    They are read in pages, so a long listing may show writes that were made after it began.
+    """
+    found: list[object] = []
+    with client_for(target) as db:
+        after, more = None, True
+        while more:
+            page = db.page(prefix, after=after, limit=10_000)
+            if target.json:
+                found += [key if keys_only else Entry.of(key, item) for key, item in page.items]
+            elif page.items:
+                rows = ((key,) if keys_only else (key, readable(item.value)) for key, item in page.items)
+                click.echo("\n".join("\t".join(map(printable, row)) for row in rows))
+            if more := page.more:
+                after = page.items[-1][0]
+    if target.json:
+        print_json(msgspec.to_builtins({"keys" if keys_only else "items": found}))
+
+
+# Unknown options are let through so that N may be negative.
+@click.command(context_settings={"ignore_unknown_options": True})
+@click.argument("key")
+@click.argument("n", type=click.IntRange(-(2**63), 2**63 - 1), default=1)
+@fence_option
+@idempotency_option
+@cluster_options
+def incr(target: Target, key: str, n: int, **options: Any) -> None:
+    """Add N, or 1, to the counter KEY and print the sum."""
+    with client_for(target) as db:
+        total = db.incr(key, n, **options)
+    answer(target, {"key": key, "value": total}, total)
+
+
+@click.command()
+@click.argument("key")
+@click.argument("value", required=False)
+@click.option("--expect", metavar="OLD", help="The value that it must hold.")
+@click.option("--expect-file", type=click.File("rb"), help="Take that value from this file.")
+@click.option("--absent", is_flag=True, help="It must not be there.")
+@click.option("--delete", "remove", is_flag=True, help="Delete it, in place of setting a value.")
+@_file_option
+@_lease_option
+@fence_option
+@idempotency_option
+@cluster_options
+def cas(
+    target: Target,
+    key: str,
+    value: str | None,
+    expect: str | None,
+    expect_file: BinaryIO | None,
+    absent: bool,
+    remove: bool,
+    file: BinaryIO | None,
+    **options: Any,
+) -> None:
+    """Set KEY to VALUE if it holds what you expect. Exits with 1 if it does not."""
+    if (expect is not None) + (expect_file is not None) + absent != 1:
+        raise click.UsageError("give one of --expect, --expect-file and --absent")
+    if remove and (file or value is not None):
+        raise click.UsageError("--delete takes no value")
+    old, new = None if absent else _value(expect, expect_file), None if remove else _value(value, file)
+    with client_for(target) as db:
+        swapped = db.cas(key, old, new, **options)
+    if swapped or target.json:
+        answer(target, {"key": key, "swapped": swapped}, "OK")
+    if not swapped:
+        raise Rejected(f"{key!r:.200} does not hold what you expected; nothing was changed")
+
+
+@click.command()
+@click.argument("file", type=click.File("rb"))
+@fence_option
+@idempotency_option
+@cluster_options
+def txn(target: Target, file: BinaryIO, fence: Fence | None, idempotency_key: str | None) -> None:
+    """Run the transaction in FILE, or - for standard input. Exits with 1 if `otherwise` ran.
+
+    \b
+    {"when": [{"key": "a", "value": "1"}, {"key": "b", "revision": 0}],
+     "then": [{"op": "put", "key": "b", "value": "1"}, {"op": "delete", "key": "a"}],
+     "otherwise": [{"op": "get", "key": "a"}]}
+    """
+    data = read_bounded(file, 2 * limits.MAX_ENTRY_BYTES)
+    try:
+        transaction = msgspec.json.decode(data.decode("utf-8-sig"), type=Transaction)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise Invalid(f"this is not a transaction: {error}; see `gauss txn --help`") from None
+    with client_for(target) as db:
+        done = db.transact(*transaction.parts(), fence=transaction.fence or fence, idempotency_key=idempotency_key)
+    report = transaction.report(done)
+    answer(target, report, f"{'then' if done.succeeded else 'otherwise'} ran, revision {done.revision}")
+    for entry in () if target.json else report.items:
+        say(f"{entry.key} is not there" if entry.base64 is None else f"{entry.key} = {readable(entry.base64)}")
+    if not done.succeeded:
+        raise SystemExit(1)
+
+
+@click.command()
+@click.argument("prefix", default="")
+@following_options
+@cluster_options
+def watch(target: Target, prefix: str, revision: int | None, index: int, count: int | None) -> None:
+    """Print each change to a key that starts with PREFIX, with its revision."""
+
+    def show(change: Change) -> tuple[object, str]:
+        what = f"delete {change.key}" if change.value is None else f"put {change.key} = {readable(change.value)}"
+        return Changed.by(change), f"{change.revision} {what}"
+
+    with client_for(target) as db:
+        follow(target, db.watch(prefix, revision=revision, index=index), count, show)

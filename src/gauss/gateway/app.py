@@ -1,0 +1,137 @@
+"""Turns the endpoints into an ASGI application."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from starlette.applications import Starlette
+from starlette.convertors import PathConvertor, register_url_convertor
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route
+from starlette.types import Receive, Scope, Send
+
+from gauss.base import limits
+from gauss.base.errors import GaussError, Invalid
+from gauss.client.api import AsyncClient
+from gauss.gateway import openapi
+from gauss.gateway.endpoints import ENDPOINTS, Backend, Endpoint, Lines, NotFound
+from gauss.gateway.guard import Guard
+from gauss.gateway.problems import Problem, TooLarge, WrongMethod, refuse, respond
+
+MAX_BODY_BYTES = 2 * limits.MAX_ENTRY_BYTES
+"""Room for the largest call in base64."""
+BODY_SECONDS = 30
+
+
+class _AnyText(PathConvertor):
+    regex = "(?s:.+)"  # A key may hold slashes and newlines.
+
+
+register_url_convertor("gauss_text", _AnyText())
+
+
+def create_app(
+    db: AsyncClient, token: str, *, routes: Sequence[BaseRoute] = (), pages: Sequence[BaseRoute] = ()
+) -> Starlette:
+    """The gateway, with further Starlette `routes` that need the token, and `pages` that do not and hold no data.
+
+    They find the client at `request.app.state.db`, and may raise a `GaussError`.
+    """
+    backend, description = Backend(db), openapi.describe()
+
+    async def describe(request: Request) -> Response:
+        return respond(description)
+
+    public = [Route("/openapi.json", describe), *pages]
+    own = [
+        Route(endpoint.path.replace("}", ":gauss_text}"), _handler(backend, endpoint), methods=[endpoint.method])
+        for endpoint in ENDPOINTS
+    ]
+    guarded = [*own, *routes]
+    app = Starlette(
+        routes=[*guarded, *public],
+        middleware=[Middleware(Guard, token, guarded, public)],
+        exception_handlers={GaussError: _on_error, HTTPException: _on_error, ClientDisconnect: _on_error},
+    )
+    app.router.redirect_slashes = False
+    app.state.db = db
+    return app
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, GaussError):
+        return refuse(error)
+    if isinstance(error, HTTPException) and error.status_code == 405:
+        return refuse(WrongMethod(f"this route does not take {request.method}; see /openapi.json"))
+    return refuse(NotFound("there is no such route; see /openapi.json"))
+
+
+def _handler(backend: Backend, endpoint: Endpoint) -> Callable[[Request], Awaitable[Response]]:
+    decode_body = msgspec.json.Decoder(endpoint.body).decode if endpoint.body else None
+
+    async def handle(request: Request) -> Response:
+        try:
+            given = {**request.query_params, **request.path_params}
+            arguments = msgspec.structs.asdict(msgspec.convert(given, endpoint.parameters, strict=False))
+            if decode_body:
+                arguments["body"] = decode_body(await _read(request) or b"{}")
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise Invalid(f"the request does not fit /openapi.json: {error}") from None
+        if endpoint.once:
+            arguments["once"] = request.headers.get("idempotency-key") or None
+        result = await endpoint.function(backend, **arguments)
+        return _Stream(result) if isinstance(result, Lines) else respond(result)
+
+    return handle
+
+
+async def _read(request: Request) -> bytearray:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise TooLarge(f"a body is at most {MAX_BODY_BYTES} bytes; split the request")
+    except TimeoutError:
+        raise Invalid(f"the body did not arrive within {BODY_SECONDS} seconds") from None
+    return body
+
+
+class _Stream(Response):
+    """A reader that falls behind holds up `send`, which holds up the watcher, whose memory is bounded."""
+
+    def __init__(self, lines: Lines[Any]) -> None:
+        self._lines = lines
+        self.raw_headers = []
+        self.headers.update({"Content-Type": openapi.LINES, openapi.START_HEADER: str(lines.watcher.revision)})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        watcher = self._lines.watcher
+
+        async def close_when_left() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            await watcher.close()
+
+        async def write(document: object, more: bool) -> None:
+            line = msgspec.json.encode(document) + b"\n"
+            await send({"type": "http.response.body", "body": line, "more_body": more})
+
+        async with watcher:
+            listening = asyncio.create_task(close_when_left())
+            try:
+                with suppress(OSError):
+                    await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+                    try:
+                        async for item in watcher:
+                            await write(self._lines.convert(item), more=True)
+                    except GaussError as error:
+                        await write(Problem.of(error), more=False)
+            finally:
+                listening.cancel()

@@ -1,0 +1,377 @@
+"""The API. Each function's annotations give its request and its response, to the server and to OpenAPI alike.
+
+A parameter is in the path if the path names it, is the JSON body if it is called `body`, and is in the query string
+otherwise. `once` is the Idempotency-Key header.
+"""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, Generic, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from gauss.base.codec import Count
+from gauss.base.errors import GaussError, Invalid
+from gauss.client.api import AsyncClient
+from gauss.client.documents import (
+    Announced,
+    Changed,
+    Committed,
+    Content,
+    Document,
+    Entry,
+    LeaseState,
+    Settled,
+    Transaction,
+    from_json,
+    signature_of,
+    to_json,
+)
+from gauss.client.handles import AsyncWatcher
+from gauss.execution.builtin import Description
+from gauss.kv.types import Fence
+from gauss.model.configuration import FaultModel
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
+
+MAX_WAIT_SECONDS = 300
+
+
+class NotFound(GaussError):
+    """There is no such key, lease or route."""
+
+
+@dataclass(frozen=True)
+class Lines(Generic[T]):
+    """A response of one JSON document a line, without end."""
+
+    watcher: AsyncWatcher[Any]
+    convert: Callable[[Any], T]
+
+
+class Backend:
+    def __init__(self, db: AsyncClient) -> None:
+        self.db = db
+        self._described: tuple[int, Description] | None = None
+
+    async def description(self) -> Description:
+        """The application changes only with the configuration."""
+        number = (await self.db.chain()).newest.number
+        if self._described is None or self._described[0] != number:
+            self._described = number, await self.db.describe()
+        return self._described[1]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    method: str
+    path: str
+    function: Callable[..., Awaitable[Any]]
+    parameters: type[msgspec.Struct]
+    """Those in the path and in the query string."""
+    body: Any
+    once: bool
+    response: Any
+
+
+ENDPOINTS: list[Endpoint] = []
+
+
+def endpoint(method: str, path: str) -> Callable[[F], F]:
+    def add(function: F) -> F:
+        signature = inspect.signature(function)
+        named = dict(list(signature.parameters.items())[1:])
+        body, once = named.pop("body", None), named.pop("once", None)
+        fields = [
+            (name, each.annotation, msgspec.NODEFAULT if each.default is each.empty else each.default)
+            for name, each in named.items()
+        ]
+        parameters = msgspec.defstruct("Parameters", fields, kw_only=True, forbid_unknown_fields=True)
+        ENDPOINTS.append(
+            Endpoint(
+                method, path, function, parameters, body and body.annotation, bool(once), signature.return_annotation
+            )
+        )
+        return function
+
+    return add
+
+
+# Keys.
+
+
+class Write(Content, kw_only=True):
+    """A value, as text or as base64."""
+
+    lease: Count = 0
+    fence: Fence | None = None
+
+
+class Pair(Content, kw_only=True):
+    """A key and its value, as text or as base64."""
+
+    key: str
+
+
+class Writes(Document, kw_only=True):
+    items: list[Pair]
+    lease: Count = 0
+    fence: Fence | None = None
+
+
+class Written(Document):
+    revision: int
+
+
+class Removed(Document):
+    """`found` is false if there was nothing to remove."""
+
+    found: bool
+
+
+class Listing(Document):
+    """Keys as they were at one revision. If there are `more`, ask again with `after` set to the last."""
+
+    items: list[Entry]
+    more: bool
+    revision: int
+
+
+class Increment(Document, kw_only=True):
+    key: str
+    by: int = 1
+    fence: Fence | None = None
+
+
+class Sum(Document):
+    value: int
+
+
+class Swap(Write, kw_only=True):
+    """If `expected` is null the key must not be there. With no value of its own, the swap deletes the key."""
+
+    key: str
+    expected: Content | None
+
+
+class Swapped(Document):
+    swapped: bool
+
+
+@endpoint("GET", "/v1/keys")
+async def list_keys(
+    at: Backend, prefix: str = "", after: str | None = None, limit: Annotated[int, Meta(ge=1, le=10_000)] = 1000
+) -> Listing:
+    """Read one page of the keys with a prefix."""
+    page = await at.db.page(prefix, after=after, limit=limit)
+    return Listing(items=[Entry.of(*pair) for pair in page.items], more=page.more, revision=page.revision)
+
+
+@endpoint("POST", "/v1/keys")
+async def put_many(at: Backend, body: Writes, once: str | None) -> Written:
+    """Set several keys in one atomic command."""
+    items = {pair.key: pair.required() for pair in body.items}
+    return Written(revision=await at.db.put_many(items, lease=body.lease, fence=body.fence, idempotency_key=once))
+
+
+@endpoint("GET", "/v1/keys/{key}")
+async def get(at: Backend, key: str) -> Entry:
+    """Read a key."""
+    if (item := await at.db.item(key)) is None:
+        raise NotFound(f"there is no key {key!r:.200}")
+    return Entry.of(key, item)
+
+
+@endpoint("PUT", "/v1/keys/{key}")
+async def put(at: Backend, key: str, body: Write, once: str | None) -> Written:
+    """Set a key."""
+    revision = await at.db.put(key, body.required(), lease=body.lease, fence=body.fence, idempotency_key=once)
+    return Written(revision=revision)
+
+
+@endpoint("DELETE", "/v1/keys/{key}")
+async def delete(
+    at: Backend, key: str, once: str | None, lock: str | None = None, token: Count | None = None
+) -> Removed:
+    """Delete a key. `lock` and `token` together are a fence."""
+    if (lock is None) != (token is None):
+        raise Invalid("a fence needs both `lock` and `token`")
+    fence = None if lock is None or token is None else Fence(lock, token)
+    return Removed(found=await at.db.delete(key, fence=fence, idempotency_key=once))
+
+
+@endpoint("POST", "/v1/incr")
+async def incr(at: Backend, body: Increment, once: str | None) -> Sum:
+    """Add to a counter."""
+    return Sum(value=await at.db.incr(body.key, body.by, fence=body.fence, idempotency_key=once))
+
+
+@endpoint("POST", "/v1/cas")
+async def cas(at: Backend, body: Swap, once: str | None) -> Swapped:
+    """Set or delete a key if it holds what you expect."""
+    old = None if body.expected is None else body.expected.required()
+    swapped = await at.db.cas(body.key, old, body.given(), lease=body.lease, fence=body.fence, idempotency_key=once)
+    return Swapped(swapped=swapped)
+
+
+@endpoint("POST", "/v1/txn")
+async def txn(at: Backend, body: Transaction, once: str | None) -> Committed:
+    """Compare and change several keys at once."""
+    return body.report(await at.db.transact(*body.parts(), fence=body.fence, idempotency_key=once))
+
+
+@endpoint("GET", "/v1/watch")
+async def watch(at: Backend, prefix: str = "", revision: Count | None = None, index: Count = 0) -> Lines[Changed]:
+    """Stream the changes to keys with a prefix: from now, or from `revision` and `index`, inclusive."""
+    return Lines(await at.db.watch(prefix, revision=revision, index=index), Changed.by)
+
+
+# Leases and locks.
+
+
+class Grant(Document):
+    """A time to live, in seconds."""
+
+    ttl: Annotated[float, Meta(gt=0)]
+
+
+class Claim(Content, kw_only=True):
+    """The lease to hold a lock under, how many seconds to wait for it, and a value for others to see."""
+
+    lease: Count
+    wait: Annotated[float, Meta(ge=0, le=MAX_WAIT_SECONDS)] = 0
+
+
+class Held(Document):
+    """A fence, for the writes that must not outlive the lock."""
+
+    lock: str
+    token: int
+
+
+@endpoint("POST", "/v1/leases")
+async def grant_lease(at: Backend, body: Grant, once: str | None) -> LeaseState:
+    """Make a lease, which you must renew."""
+    return LeaseState.of(await at.db.grant_lease(body.ttl, idempotency_key=once))
+
+
+@endpoint("GET", "/v1/leases/{lease}")
+async def get_lease(at: Backend, lease: Count) -> LeaseState:
+    """Describe a lease."""
+    if (found := await at.db.lease_info(lease)) is None:
+        raise NotFound(f"there is no lease {lease}; it may have ended")
+    return LeaseState.of(found)
+
+
+@endpoint("PUT", "/v1/leases/{lease}")
+async def renew_lease(at: Backend, lease: Count) -> LeaseState:
+    """Start a lease's time to live again."""
+    return LeaseState.of(await at.db.renew_lease(lease))
+
+
+@endpoint("DELETE", "/v1/leases/{lease}")
+async def revoke_lease(at: Backend, lease: Count, once: str | None) -> Removed:
+    """End a lease, with its keys and locks."""
+    return Removed(found=await at.db.revoke_lease(lease, idempotency_key=once))
+
+
+@endpoint("PUT", "/v1/locks/{name}")
+async def lock(at: Backend, name: str, body: Claim) -> Held:
+    """Take a lock, or win an election. Repeating this under the same lease gives the same token."""
+    return Held(lock=name, token=await at.db.acquire(name, body.lease, body.given() or b"", wait=body.wait))
+
+
+@endpoint("DELETE", "/v1/locks/{name}")
+async def unlock(at: Backend, name: str, token: Count, once: str | None) -> Removed:
+    """Give up a lock."""
+    return Removed(found=await at.db.release(name, token, idempotency_key=once))
+
+
+# Any application.
+
+
+class Result(Document):
+    """What a method returned, with bytes as base64. `gauss verify` checks a receipt that is saved as a file."""
+
+    result: Any
+    receipt: dict[str, Any] | None = None
+
+
+class Method(Document):
+    """`parameters` and `returns` hold JSON Schemas."""
+
+    writes: bool
+    doc: str
+    parameters: dict[str, Any]
+    required: tuple[str, ...]
+    returns: dict[str, Any]
+
+
+class Methods(Document):
+    app: str
+    methods: dict[str, Method]
+    definitions: dict[str, Any] = msgspec.field(name="$defs")
+
+
+class Cluster(Document):
+    """The newest configuration that the gateway has verified, and the position of the last command."""
+
+    cluster: str
+    config: int
+    engine: str
+    faults: int
+    tolerates: FaultModel
+    validators: list[str]
+    position: int
+
+
+@endpoint("POST", "/v1/call/{method}")
+async def call(at: Backend, method: str, body: dict[str, Any], once: str | None, receipt: bool = False) -> Result:
+    """Call a method of the application. The body holds its arguments by name, with bytes as base64."""
+    description = await at.description()
+    signature = signature_of(description, method, body)
+    arguments = {name: from_json(value, signature.parameters[name], description) for name, value in body.items()}
+    if receipt:
+        proof = await at.db.receipt(method, idempotency_key=once, **arguments)
+        return Result(result=to_json(proof.result), receipt=proof.document())
+    return Result(result=to_json(await at.db.invoke(method, arguments, writes=signature.writes, idempotency_key=once)))
+
+
+@endpoint("GET", "/v1/methods")
+async def methods(at: Backend) -> Methods:
+    """Describe the application's methods."""
+    description = await at.description()
+    listed = {name: Method(**msgspec.structs.asdict(signature)) for name, signature in description.methods.items()}
+    return Methods(app=description.app.name, methods=listed, definitions=description.definitions)
+
+
+@endpoint("GET", "/v1/events")
+async def events(at: Backend, prefix: str = "", revision: Count | None = None, index: Count = 0) -> Lines[Announced]:
+    """Stream the application's events whose topic has a prefix."""
+    return Lines(await at.db.events(prefix, revision=revision, index=index), Announced.by)
+
+
+@endpoint("POST", "/v1/outcomes/{id}")
+async def outcome(at: Backend, id: str) -> Settled:
+    """Settle a write that got status 504. If it has not run, this makes sure that it never does."""
+    return Settled.of(await at.db.outcome(id))
+
+
+@endpoint("GET", "/v1/cluster")
+async def cluster(at: Backend) -> Cluster:
+    """Describe the cluster. It takes a round of consensus, so it also shows that the cluster works."""
+    position = await at.db.revision()
+    chain = await at.db.chain()
+    config = chain.newest
+    return Cluster(
+        cluster=chain.notary.cluster.hex(),
+        config=config.number,
+        engine=config.engine,
+        faults=config.faults,
+        tolerates=config.tolerates,
+        validators=sorted(member.name for member in config.members),
+        position=position,
+    )

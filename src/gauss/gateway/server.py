@@ -1,0 +1,71 @@
+"""The gateway's socket, token and HTTP server."""
+
+import os
+import re
+import secrets
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+import uvicorn
+from starlette.applications import Starlette
+
+from gauss.base.errors import Invalid
+from gauss.gateway.guard import is_loopback
+from gauss.model.configuration import split_address
+
+MAX_REQUESTS = 1024
+"""Connections and requests at once, streams included."""
+
+_TOKEN = re.compile(r"[!-~]{16,512}")
+
+
+def check_token(token: str, where: object) -> str:
+    if not _TOKEN.fullmatch(token):
+        raise Invalid(f"the token in {where} must be 16 to 512 ASCII characters without spaces")
+    return token
+
+
+def load_token(path: Path) -> str:
+    """The token in this file, which is made, for its owner's eyes only, if it is not there."""
+    with suppress(FileExistsError), open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(secrets.token_urlsafe(32) + "\n")
+    return check_token(path.read_text("utf-8-sig", errors="replace").strip(), path)
+
+
+def listen(address: str) -> socket.socket:
+    host, port = split_address(address)
+    if not is_loopback(host):
+        raise Invalid(
+            f"the gateway speaks plain HTTP, so it listens on loopback only, not on {host}; run one on each host"
+        )
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=MAX_REQUESTS)
+    except OSError as error:
+        raise Invalid(
+            f"cannot listen on {address}: {os.strerror(error.errno or 0).lower()}; try another --listen"
+        ) from None
+
+
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # Streams end only with the client.
+        await self.config.app.state.db.close()  # type: ignore[union-attr]
+        await super().shutdown(sockets)
+
+
+async def serve(app: Starlette, listener: socket.socket) -> None:
+    """Serve until SIGINT or SIGTERM, then close the client and raise that signal again."""
+    config = uvicorn.Config(
+        app,
+        log_level="error",
+        access_log=False,  # Paths hold users' keys.
+        lifespan="off",
+        ws="none",
+        proxy_headers=False,
+        server_header=False,
+        limit_concurrency=MAX_REQUESTS,
+        timeout_graceful_shutdown=2,
+    )
+    await _Server(config).serve([listener])
