@@ -15,6 +15,23 @@ DEFAULT_QUOTA_BYTES = 2048 * MIB
 SESSION_WINDOW = 32  # Batches of one session that may be unacknowledged.
 SESSION_LIFETIME_MS = 2 * 3600 * 1000
 IDEMPOTENCY_LIFETIME_MS = 3600 * 1000
+MAX_SESSION_LEAD_MS = 5 * 60 * 1000  # How far ahead of the cluster's time a session may have been opened.
+MAX_SESSION_BYTES_PER_KEY = 64 * MIB  # Sessions and their kept results, at about 512 bytes a session.
+MAX_SESSION_BYTES = 256 * MIB
+MAX_IDEMPOTENCY_CHARS = 256
+MAX_IDEMPOTENCY_BYTES_PER_KEY = 128 * MIB  # At about 512 bytes a call, and its result.
+MAX_IDEMPOTENCY_BYTES = 512 * MIB
+
+# Applications and the store
+MAX_NESTING = 100  # Of the lists and maps in a call's arguments.
+MAX_MESSAGE_CHARS = 500  # Of an error from a command.
+MAX_TIMERS_PER_COMMIT = 256
+EVENT_HISTORY_BYTES = 16 * MIB
+MAX_PAGE_KEYS = 10_000
+MAX_PAGE_BYTES = 1 * MIB
+MAX_LEASE_KEYS = 10_000
+MIN_LEASE_MS = 100
+MAX_LEASE_MS = 365 * 24 * 3600 * 1000
 
 # Configurations
 MAX_MEMBERS = 128
