@@ -24,10 +24,8 @@ from gauss.engines.raft.messages import (
 from gauss.engines.raft.replication import WINDOW, Follower, Leader
 
 MOMENT = 0.005
-FIRST_RETRY = 0.02
+FIRST_RETRY = 0.015
 LONGEST_ROUND_TRIP = 5.0
-COURTEOUS_TRIES = 4
-"""For this many tries a member stands back for a rival. After that only chance decides, as the rival may be cut off."""
 
 
 @dataclass(slots=True)
@@ -245,7 +243,7 @@ class Raft(Engine):
 
     def _campaign(self, binding: bool) -> None:
         self._become(Campaign(binding, {self._key}))
-        self._campaign_at = self._host.now() + self._backoff() * self._host.random.uniform(1, 2)
+        self._put_off_campaign()
         self._canvass(self._config.weights, binding)
 
     def _canvass(self, peers: Iterable[bytes], binding: bool) -> None:
@@ -260,11 +258,8 @@ class Raft(Engine):
         elif (rank := (request.last_term, request.last)) >= self._log.rank():
             self._send((sender,), Grant(self._log.term, False))
             # Members that lose their leader together all campaign at once; the order of keys breaks the tie.
-            outranked = not isinstance(role, Campaign) or (
-                not role.binding and (rank, sender) > (self._log.rank(), self._key)
-            )
-            if outranked and self._tries < COURTEOUS_TRIES:
-                self._tries += 1
+            outranked = (rank, sender) > (self._log.rank(), self._key)
+            if not isinstance(role, Campaign) or (outranked and not role.binding):
                 self._stand_back()
 
     def _trusts(self, leader: bytes) -> bool:
@@ -282,7 +277,10 @@ class Raft(Engine):
 
     def _stand_back(self) -> None:
         self._become(None)
-        self._campaign_at = self._host.now() + self._timeout() * self._host.random.uniform(0.75, 1)
+        self._put_off_campaign()
+
+    def _put_off_campaign(self) -> None:
+        self._campaign_at = self._host.now() + self._backoff() * self._host.random.uniform(1, 2)
 
     # What all roles share.
 
@@ -308,7 +306,7 @@ class Raft(Engine):
         return max(self._least_timeout, 4 * self._round_trip)
 
     def _backoff(self) -> float:
-        first = max(FIRST_RETRY, self._round_trip)
+        first = max(FIRST_RETRY, 1.5 * self._round_trip)
         return min(first * (1 << min(self._tries, 16)), 8 * self._timeout())
 
     def _wait_if(self, waits: bool) -> float | None:

@@ -126,8 +126,10 @@ class Simplex(Engine):
         self._handed_over = []
         while True:
             view = self._views.current
-            self._vote()
-            self._tally()
+            self._vote()  # First, since an own vote saves checking another's.
+            if self._changed:
+                self._tally()
+                self._vote()
             self._commit()
             deadline = self._lead_or_give_up()
             if view == self._views.current and not self._changed:

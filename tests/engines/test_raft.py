@@ -1,0 +1,171 @@
+"""Raft, stepped by hand and under chosen faults. Member 0 leads the first term."""
+
+import pytest
+
+from gauss.engines.raft import Raft
+from gauss.engines.raft.log import HISTORY
+from gauss.engines.raft.messages import Ack, Append, Canvass, decode_message
+from gauss.engines.raft.replication import Leader
+from tests.engines.harness import Cluster, Violation
+
+THREE, FIVE = (1,) * 3, (1,) * 5
+
+
+def by_hand(weights=THREE, **options):
+    cluster = Cluster(Raft, weights=weights, manual=True, **options)
+    cluster.converse()
+    return cluster
+
+
+def kinds(packets):
+    return [type(decode_message(packet.data)) for packet in packets]
+
+
+def leaders(cluster):
+    return [node.number for node in cluster.running() if isinstance(node.engine._role, Leader)]
+
+
+def lengths(cluster):
+    return [len(node.log) for node in cluster.nodes]
+
+
+def test_on_three_members_a_follower_commits_after_one_hop():
+    cluster = by_hand()
+    cluster.submit()
+    assert kinds(cluster.deliver()) == [Append] * 2
+    assert lengths(cluster) == [0, 1, 1]
+    assert kinds(cluster.deliver()) == [Ack] * 2
+    assert lengths(cluster) == [1, 1, 1]
+    cluster.run(60)
+    assert not cluster.wire
+    assert [(node.syncs, node.signed) for node in cluster.nodes] == [(1, 0)] * 3
+
+
+def test_on_five_members_followers_wait_for_the_leaders_word():
+    cluster = by_hand(FIVE)
+    cluster.submit()
+    cluster.deliver()
+    assert lengths(cluster) == [0] * 5
+    cluster.deliver()
+    assert lengths(cluster) == [1, 0, 0, 0, 0]
+    cluster.deliver()
+    assert lengths(cluster) == [1] * 5
+    assert not cluster.wire
+
+
+def test_the_leader_sends_on_without_waiting_up_to_its_pipeline():
+    cluster = by_hand(settings={"pipeline": 2})
+    for _ in range(4):
+        cluster.submit()
+        cluster.run(0)
+    assert len(cluster.wire) == 4
+    cluster.converse()
+    assert [len(commit.entries) for commit in cluster.log] == [1, 1, 2]
+
+
+def test_a_follower_acknowledges_only_what_it_holds():
+    cluster = by_hand()
+    cluster.submit(to=[0])
+    cluster.converse()
+    assert not cluster.log
+    cluster.run(0.01)
+    cluster.converse()
+    assert lengths(cluster) == [1, 1, 1]
+
+
+def test_a_restarted_leader_is_a_follower():
+    cluster = by_hand()
+    cluster.submit()
+    cluster.converse()
+    cluster.nodes[0].crash(lose=0)
+    cluster.nodes[0].start()
+    cluster.converse()
+    assert not leaders(cluster)
+    cluster.submit()
+    cluster.converse()
+    assert lengths(cluster) == [2, 2, 2]
+
+
+def test_a_leader_that_is_cut_off_steps_down_and_loses_its_tail():
+    cluster = Cluster(Raft, weights=THREE)
+    cluster.cuts_close = False
+    cluster.partition([0])
+    cluster.submit(to=[0])
+    kept = cluster.submit(to=[1, 2])
+    cluster.run(2)
+    assert leaders(cluster) in ([1], [2])
+    cluster.skipping = False
+    cluster.settle()
+    assert cluster.log[0].entries == (kept,)
+    assert cluster.counts["raft.stepped_down"] == cluster.counts["raft.truncated"] == 1
+
+
+def test_a_member_back_from_a_partition_causes_no_election():
+    cluster = Cluster(Raft, weights=THREE)
+    cluster.partition([2])
+    for _ in range(20):
+        cluster.submit()
+        cluster.run(0.5)
+    cluster.settle()
+    assert not cluster.counts["raft.elected"]
+
+
+def test_a_follower_behind_the_leaders_log_resumes_after_a_skip():
+    cluster = Cluster(Raft, weights=THREE)
+    cluster.nodes[2].crash()
+    for _ in range(3 * HISTORY):
+        cluster.submit()
+        cluster.run(0.003)
+    assert len(cluster.nodes[0].engine._log.after(cluster.nodes[0].engine._log.base)) <= 2 * HISTORY
+    cluster.settle(dead=[1])
+    assert cluster.counts["raft.follower_behind_log"]
+    assert not cluster.counts["raft.elected"]
+
+
+def elect(cluster, candidate, voters):
+    """Restart with only these members up, and let this one alone campaign. Its first slot is left on the wire."""
+    for node in cluster.nodes:
+        if node.engine:
+            node.crash(lose=0)
+    for number in (candidate, *voters):
+        cluster.nodes[number].start()
+    cluster.wire.clear()
+    cluster.submit(to=[candidate])
+    for _ in range(200):
+        cluster.deliver([candidate], voters)
+        cluster.wire = [packet for packet in cluster.wire if Canvass not in kinds([packet])]
+        cluster.deliver(voters, [candidate])
+        if leaders(cluster) == [candidate]:
+            return
+        cluster.run(0.005)
+    raise AssertionError("not elected")
+
+
+def figure_8():
+    """A slot of term 1 reaches a quorum under a later leader, and is then replaced all the same."""
+    cluster = by_hand(FIVE)
+    old = cluster.submit()
+    cluster.deliver([0], [1])
+    elect(cluster, 4, [2, 3])
+    elect(cluster, 0, [1, 2])
+    for node in cluster.nodes[1:3]:
+        node.held.add(old)
+    cluster.converse([0, 1, 2])  # The leader's own slot waits for its entry, so it is acknowledged by nobody.
+    assert [node.engine._log.term_at(1) for node in cluster.running()] == [1, 1, 1]
+    elect(cluster, 4, [2, 3])
+    for node in cluster.nodes[2:4]:
+        node.held.update(cluster.submitted)
+    cluster.converse([2, 3, 4])
+    return cluster, old
+
+
+def test_a_slot_of_an_earlier_term_is_not_committed_by_count():
+    cluster, old = figure_8()
+    assert cluster.log
+    assert all(old not in commit.entries for commit in cluster.log)
+
+
+def test_committing_an_earlier_term_by_count_is_caught(monkeypatch):
+    monkeypatch.setattr(Leader, "_may_commit_by_count", lambda self, index: True)
+    with pytest.raises(Violation, match="differs at index 1"):
+        figure_8()

@@ -1,0 +1,236 @@
+"""Simplex, stepped by hand and under chosen faults. Member i leads views i + 1, i + 5, and so on."""
+
+import pytest
+
+from gauss.base.crypto import ED25519, digest
+from gauss.engine import Malformed, encode
+from gauss.engines.simplex import Simplex
+from gauss.engines.simplex.engine import HISTORY
+from gauss.engines.simplex.messages import (
+    GENESIS,
+    VOTE,
+    Block,
+    Finalize,
+    Notarization,
+    Nullify,
+    Proposal,
+    Ref,
+    Vote,
+    decode_messages,
+)
+from tests.engines.harness import Cluster, Packet, Violation
+
+
+def by_hand(**options):
+    cluster = Cluster(Simplex, manual=True, **options)
+    cluster.converse()
+    return cluster
+
+
+def kinds(packets):
+    return {type(message) for packet in packets for message in decode_messages(packet.data)}
+
+
+def forge(cluster, source, target, *messages):
+    cluster.arrive(Packet(cluster.nodes[source], cluster.nodes[target], encode(messages)))
+    cluster.run(0)
+
+
+def proposal(node, view=1, parent=GENESIS, entries=(), ahead_ms=0):
+    block = Block(view, parent, node.time() + ahead_ms, entries)
+    return Proposal(block, node.sign(VOTE, encode(block.ref())))
+
+
+def test_a_lone_request_takes_three_hops_two_syncs_and_a_quorum_of_checks():
+    cluster = by_hand(crypto=ED25519)
+    entry = cluster.submit()
+    hops = [cluster.deliver() for _ in range(4)]
+    assert [kinds(hop) for hop in hops] == [{Proposal}, {Vote}, {Finalize}, set()]
+    assert [len(hop) for hop in hops] == [3, 9, 12, 0]
+    for node in cluster.nodes:
+        assert [commit.entries for commit in node.log] == [(entry,)]
+        assert (node.syncs, node.signed, node.verified) == (2, 1, 2)
+    cluster.run(60)
+    assert not cluster.wire
+
+
+def test_the_next_leader_proposes_before_the_last_block_is_final():
+    cluster = by_hand()
+    first = cluster.submit()
+    cluster.deliver()
+    second = cluster.submit()
+    cluster.deliver()
+    assert kinds(cluster.wire) == {Finalize, Proposal}
+    assert not cluster.log
+    cluster.converse()
+    assert [commit.entries for commit in cluster.log] == [(first,), (second,)]
+
+
+def test_a_member_that_alone_saw_the_finalizes_leaves_nobody_behind():
+    cluster = by_hand()
+    cluster.submit()
+    cluster.deliver()
+    cluster.deliver()
+    cluster.deliver(targets=[0])
+    cluster.wire.clear()
+    cluster.nodes[3].crash()
+    cluster.nodes[2].crash()
+    cluster.nodes[2].start()
+    cluster.wire.clear()
+    assert [len(node.log) for node in cluster.nodes] == [1, 0, 0, 0]
+    cluster.manual = False
+    cluster.check_quiet()
+    assert all(node.log == cluster.log for node in cluster.nodes[:3])
+
+
+def test_a_restarted_member_does_not_vote_twice():
+    cluster = by_hand()
+    leader, voter = cluster.nodes[:2]
+    leader.correct = False
+    first, second = proposal(leader), proposal(leader, ahead_ms=1)
+    forge(cluster, 0, 1, first)
+    voter.compact()
+    voter.crash()
+    voter.start()
+    forge(cluster, 0, 1, second)
+    cluster.run(1)
+    votes = [m.block for p in cluster.wire for m in decode_messages(p.data) if isinstance(m, Vote)]
+    assert set(votes) == {first.block.ref()}
+
+
+def test_a_double_vote_is_kept_as_evidence():
+    cluster = by_hand()
+    leader = cluster.nodes[0]
+    leader.correct = False
+    forge(cluster, 0, 1, proposal(leader), proposal(leader, ahead_ms=1))
+    assert cluster.accused == {leader.key}
+
+
+def test_a_block_from_the_future_gets_no_vote():
+    cluster = by_hand()
+    forge(cluster, 0, 1, proposal(cluster.nodes[0], ahead_ms=5000))
+    forge(cluster, 0, 2, proposal(cluster.nodes[0], ahead_ms=500))
+    assert [node.signed for node in cluster.nodes[1:3]] == [0, 1]
+
+
+def test_a_block_that_passes_over_a_notarized_view_gets_no_vote():
+    cluster = by_hand()
+    cluster.submit()
+    cluster.deliver()
+    cluster.deliver()
+    forge(cluster, 1, 2, proposal(cluster.nodes[1], view=2, parent=GENESIS))
+    assert cluster.nodes[2].signed == 1
+
+
+def test_a_member_that_cannot_hold_the_entries_follows_without_voting():
+    cluster = by_hand()
+    cluster.nodes[3].hold = lambda *_: False
+    cluster.submit()
+    cluster.converse()
+    assert (cluster.nodes[3].signed, len(cluster.nodes[3].log)) == (0, 1)
+
+
+def test_a_vote_with_a_bad_signature_does_not_count():
+    cluster = by_hand()
+    offer = proposal(cluster.nodes[0])
+    forge(cluster, 0, 1, offer)
+    forge(cluster, 2, 1, Vote(offer.block.ref(), bytes(64)))
+    assert Finalize not in kinds(cluster.wire)
+    forge(cluster, 3, 1, Vote(offer.block.ref(), cluster.nodes[3].sign(VOTE, encode(offer.block.ref()))))
+    assert Finalize in kinds(cluster.wire)
+
+
+def test_what_no_correct_member_sends_is_malformed():
+    cluster = by_hand()
+    nodes, ref = cluster.nodes, Ref(1, bytes(32))
+    votes = [(node.key, node.sign(VOTE, encode(ref))) for node in nodes]
+    for message in (
+        b"\xc1",
+        encode([proposal(nodes[2])]),
+        encode([proposal(nodes[2], view=3, parent=Ref(3, bytes(32)))]),
+        encode([Notarization(ref, votes[:2])]),
+        encode([Notarization(ref, [votes[0]] * 3)]),
+        encode([Notarization(ref, [*votes[:2], (nodes[3].key, bytes(64))])]),
+    ):
+        with pytest.raises(Malformed):
+            nodes[1].engine.receive(nodes[2].key, message)
+
+
+def test_statements_for_far_views_take_no_memory_and_keep_nobody_busy():
+    cluster = Cluster(Simplex)
+    for view in range(1, 2000):
+        forge(cluster, 3, 1, Vote(Ref(view, digest(b"%d" % view)), bytes(64)), Finalize(Ref(view, bytes(32))))
+    assert len(cluster.nodes[1].engine._views.since(0)) < 40
+    cluster.check_quiet()
+
+
+def test_history_is_bounded_and_a_member_far_behind_rejoins():
+    cluster = Cluster(Simplex)
+    cluster.skipping = False
+    cluster.nodes[3].crash()
+    for number in range(6 * HISTORY):
+        if number == 2 * HISTORY:
+            cluster.nodes[3].start()
+        cluster.submit(to=[0, 1, 2])
+        cluster.run(0.004)
+    assert not cluster.nodes[3].log
+    for node in cluster.nodes:
+        assert len(node.engine._views.since(0)) < 3 * HISTORY
+        assert len(node.engine._chain.blocks) < 4 * HISTORY
+    cluster.skipping = True
+    cluster.settle(dead=[0])
+
+
+def test_a_leader_that_talks_but_never_proposes_is_benched():
+    cluster = Cluster(Simplex)
+    idler = cluster.nodes[1]
+    idler.has_work, idler.engine._empty_block_delay = (lambda: False), (lambda: 1e6)
+    for _ in range(200):
+        cluster.submit()
+        assert cluster.run(5, lambda: not cluster.nodes[0].pending)
+    assert cluster.counts["simplex.leader_benched"]
+    assert cluster.now < 3, "50 of its views at a timeout each would take 10 s"
+
+
+def test_nothing_commits_while_every_proposal_is_late():
+    class DelayedLeaders(Cluster):
+        def delay(self, packet):
+            return 1000.0 if Proposal in kinds([packet]) else super().delay(packet)
+
+    cluster = DelayedLeaders(Simplex)
+    cluster.submit()
+    cluster.run(60)
+    assert cluster.counts["simplex.timeout"] > 8
+    assert not cluster.log
+
+
+def notarize_and_nullify_one_view():
+    """Everyone votes in view 1 and then times out. Only member 0 learns what is finalized; the others move on."""
+    cluster = by_hand()
+    cluster.submit(to=[0, 2, 3])
+    cluster.nodes[1].hold = lambda *_: False
+    cluster.deliver()
+    votes, cluster.wire = cluster.wire, []
+    cluster.run(0.31)
+    nullifies = [packet for packet in cluster.wire if Nullify in kinds([packet])]
+    cluster.wire = [packet for packet in votes if packet.target.number != 1]
+    cluster.deliver()
+    cluster.deliver(targets=[0])
+    cluster.wire = [packet for packet in nullifies if packet.target.number != 0]
+    cluster.submit(to=[1, 2, 3])
+    cluster.converse(among=[1, 2, 3])
+    return cluster
+
+
+def test_a_view_that_is_notarized_and_nullified_is_not_final():
+    cluster = notarize_and_nullify_one_view()
+    assert not cluster.nodes[0].log
+    assert [commit.entries for commit in cluster.log] == [(cluster.submitted[1],)]
+    cluster.manual = False
+    cluster.settle()
+
+
+def test_finalizing_after_asking_to_nullify_is_caught(monkeypatch):
+    monkeypatch.setattr(Simplex, "_may_finalize", lambda self, view: True)
+    with pytest.raises((Violation, RuntimeError), match=r"differs at index 1|final blocks conflict"):
+        notarize_and_nullify_one_view()
