@@ -56,6 +56,7 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
     },
     "Try it": {
         "bench": ("bench:bench", "Measure throughput, latency and the pause across a change."),
+        "sim": ("sim:sim", "Put simulated clusters through faults and changes, or an engine on trial."),
         # Demonstrations, simulations and benchmarks.
     },
 }

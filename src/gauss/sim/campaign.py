@@ -1,0 +1,70 @@
+"""Many seeds, on several processes, and what they should have reached between them."""
+
+import gc
+import os
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from multiprocessing import get_context
+
+from gauss.sim import dag_checks
+from gauss.sim.behaviours import BEHAVIOURS
+from gauss.sim.cluster import installed_engine
+from gauss.sim.run import Result, Run
+
+LONG_RUN = 2000
+"""From this many seeds on, a rare path that was never taken is a failure."""
+
+_RARE_PATHS = (
+    *("dropped_tail", "order_superseded", "order_aborted", "order_expired", "order_refused"),
+    *("checkpoint", "state_transfer", "crash_in_step", "disk_failure", "malformed", "upgrade", "real_crypto"),
+)
+_RARE_PATHS_OF = {
+    "simplex": ("simplex.indirect_commit", "simplex.block_fetched", "simplex.double_vote", "simplex.time_ahead"),
+    "raft": ("raft.elected", "raft.truncated", "raft.stepped_down", "raft.follower_behind_log"),
+    "dag": (*dag_checks.RARE_PATHS, "share_recovery", "bad_share", "invalid_block"),
+}
+
+
+def unreached(counters: Counter[str], engines: Sequence[str], focus: str | None) -> list[str]:
+    paths = list(_RARE_PATHS)
+    for name in [focus] if focus else engines:
+        paths += _RARE_PATHS_OF.get(name, ())
+        paths += ("seamless_addition", "seamless_removal") if installed_engine(name).seamless else ()
+    for old in engines:
+        for new in engines:
+            if focus in (None, old, new):
+                # Two engines that are not built in may have no set of members in common.
+                both = {old, new} <= _RARE_PATHS_OF.keys()
+                paths += [
+                    f"{old} → {new}, {members} members" for members in (("same", "other") if both else ("other",))
+                ]
+    if focus is None:
+        paths += ["full_replacement", "weights", "lie_twins", *(f"lie_{each.__name__}" for each in BEHAVIOURS)]
+    return [path for path in paths if not counters[path]]
+
+
+def play(seeds: range, engines: Sequence[str], focus: str | None, jobs: int, timelines: bool) -> Iterator[Result]:
+    """The results in order. Runs are made in fresh processes, whose hash seed is fixed as a real node's is."""
+    os.environ["PYTHONHASHSEED"] = "0"
+    with ProcessPoolExecutor(jobs, get_context("spawn"), _prepare) as pool:
+        waiting: deque[Future[Result]] = deque()
+        try:
+            for seed in seeds:
+                waiting.append(pool.submit(_play, seed, engines, focus, timelines))
+                if len(waiting) > 16 * jobs:
+                    yield waiting.popleft().result()
+            while waiting:
+                yield waiting.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _prepare() -> None:
+    # A run's objects live until it ends, so looking for garbage meanwhile finds little and costs much.
+    gc.freeze()
+    gc.set_threshold(200_000)
+
+
+def _play(seed: int, engines: Sequence[str], focus: str | None, timeline: bool) -> Result:
+    return Run(seed, engines, focus).play(timeline)

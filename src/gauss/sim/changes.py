@@ -1,0 +1,235 @@
+"""A random chain of changes, each followed to its end."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from random import Random
+
+from gauss.base.errors import Invalid
+from gauss.control.rules import check_seamless
+from gauss.engine import Engine, check_configuration
+from gauss.execution.app import App, Context, Value
+from gauss.kv import Store
+from gauss.model.access import Grant
+from gauss.model.configuration import Configuration
+from gauss.model.orders import Abort, Amend, EpochChange
+from gauss.sim.cluster import Cluster
+from gauss.sim.faults import Nemesis
+from gauss.sim.ledger import Violation
+from gauss.sim.machine import Machine
+from gauss.sim.operator import Ticket
+
+_TRIES = 200
+_UNDER_FIRE = 4.0
+"""How long a change is left to the faults before they stop."""
+
+
+class Upgraded(Store):
+    """Another version of the store, whose migration leaves a trace in the state."""
+
+    upgraded_at: Value[int]
+
+    def migrate(self, ctx: Context) -> None:
+        self.upgraded_at.set(ctx.position)
+
+
+class Shape:
+    """The weights, f and settings of a configuration, drawn at random."""
+
+    def __init__(self, random: Random, engine: type[Engine], size: int | None = None) -> None:
+        usual = (4, 4, 4, 4, 4, 4, 5, 5, 6, 7) if engine.tolerates == "byzantine" else (1, 2, 3, 3, 3, 3, 4, 5)
+        size = size or (random.choice(usual) if random.random() < 0.95 else random.randint(1, 10))
+        heaviest = 3 if random.random() < 0.15 else 1
+        self.weights = [random.randint(1, heaviest) for _ in range(size)]
+        self.faults = 0 if random.random() < 0.03 else None
+        self.settings = {
+            name: setting.least
+            for name, setting in engine.settings.items()
+            if name.startswith(("batch", "pipeline")) and random.random() < 0.1
+        }
+
+
+class Changes:
+    def __init__(
+        self, cluster: Cluster, nemesis: Nemesis, random: Random, engines: Sequence[str], focus: str | None
+    ) -> None:
+        """With a `focus`, every handover is to that engine or from it."""
+        self._cluster, self._nemesis, self._random = cluster, nemesis, random
+        self._engines, self._focus = engines, focus
+        self._operator = cluster.operator
+        self._tickets: list[Ticket] = []
+        self.counters: Counter[str] = Counter()
+
+    def advance(self) -> None:
+        """Make one order, or a few that get in each other's way, and see them end."""
+        moves: dict[Callable[[], list[Ticket]], float] = {
+            self._change: 12,
+            self._abort: 1,
+            self._supersede: 1.5,
+            self._expire: 1,
+            self._grant: 0.7,
+            self._follow: 0.7,
+        }
+        before = self._cluster.config
+        self._nemesis.active = True
+        self._nemesis.tempt()
+        tickets = self._random.choices(list(moves), list(moves.values()))[0]()
+        for ticket in tickets:
+            self._see_through(ticket)
+        self._tickets += tickets
+        self._nemesis.coming.clear()
+        if (after := self._cluster.config) is not before:
+            self._count(before, after)
+        self._dismiss_spares()
+
+    def guide_strays(self) -> None:
+        """Give a live endpoint to whoever knows of no validator that is still there, as its user would."""
+        cluster = self._cluster
+        good = {m.key: m for m in cluster.members if m.node and m.key not in self._nemesis.impaired}
+        ports = [client.port for client in cluster.clients]
+        ports += [machine.port for machine in cluster.nodes.values() if machine.key in cluster.ledger.state.retired]
+        for port in ports:
+            if port and good and not port.wanted.keys() & good.keys():
+                guide = self._random.choice(list(good.values()))
+                cluster.clock.tell(port.name, f"is given the address of {guide.name}")
+                port.guide(guide.key, guide.address)
+
+    def check_answers(self) -> None:
+        for ticket in self._tickets:
+            told, true = ticket.value, ticket.verdict
+            if told and told.status not in ("preparing", "switching") and (not true or told.status != true.status):
+                raise Violation(2, f"an operator was told {told.status} of an order that is {ticket.status}")
+
+    # Moves.
+
+    def _change(self) -> list[Ticket]:
+        return [self._propose()]
+
+    def _abort(self) -> list[Ticket]:
+        ticket = self._propose()
+        self._dawdle()
+        return [self._operator.abort(ticket), ticket]
+
+    def _supersede(self) -> list[Ticket]:
+        first = self._propose()
+        self._dawdle()
+        return [self._propose(), first]
+
+    def _expire(self) -> list[Ticket]:
+        return [self._propose(lifetime=self._random.uniform(0.02, 0.3))]
+
+    def _grant(self) -> list[Ticket]:
+        cluster = self._cluster
+        guests = tuple(grant.name for grant in cluster.ledger.state.access.clients if grant.name.startswith("guest"))
+        grant = Grant(f"guest{len(self._tickets)}", cluster.new_key().key)
+        return [self._operator.order(Amend(grant=(grant,), revoke=guests))]
+
+    def _follow(self) -> list[Ticket]:
+        cluster = self._cluster
+        if followers := cluster.ledger.state.access.followers:
+            return [self._operator.order(Amend(remove_followers=(followers[0].name,)))]
+        return [self._operator.order(Amend(add_followers=(cluster.add_node().member(),)))]
+
+    def _dawdle(self) -> None:
+        self._cluster.run(self._random.expovariate(1 / (30 * self._cluster.network.latency)))
+
+    def _propose(self, lifetime: float = 3600.0) -> Ticket:
+        cluster = self._cluster
+        for _ in range(_TRIES):
+            old = cluster.config
+            seamless = cluster.engine(old.engine).seamless and self._random.random() < 0.5
+            config = self._seamless() if seamless else self._handover()
+            try:
+                check_configuration(cluster.engine(config.engine), config, cluster.crypto)
+                if seamless:
+                    check_seamless(old, config)
+            except Invalid:
+                continue
+            if self._nemesis.tolerates(config):
+                break
+        else:
+            raise Invalid(f"no configuration was found that follows one on {old.engine} and passes the engine's check")
+        self._nemesis.coming.append(config)
+        for machine in map(cluster.by_key, config.weights):
+            if not machine.started:
+                machine.start()
+        return self._operator.order(EpochChange(config), lifetime=lifetime)
+
+    def _seamless(self) -> Configuration:
+        members = self._cluster.members
+        if len(members) > 4 and self._random.random() < (len(members) - 3) / 4:
+            return self._operator.design(remove=[self._random.choice(members).name], seamless=True)
+        return self._operator.design(add=self._spares(1), seamless=True)
+
+    def _handover(self) -> Configuration:
+        cluster, random, old = self._cluster, self._random, self._cluster.config
+        engine = self._focus if self._focus and old.engine != self._focus else random.choice(self._engines)
+        # A handover waits for every member, so it is mostly used to be rid of those who may not answer.
+        wary = random.random() < 0.8
+        usable = [m.name for m in cluster.members if not (m.error or (wary and m.key in self._nemesis.impaired))]
+        random.shuffle(usable)
+        style = random.choices(("same", "some", "all"), (5, 4, 1))[0]
+        shape = Shape(random, cluster.engine(engine), len(usable) if style == "same" else None)
+        size = len(shape.weights)
+        kept = usable[: {"same": size, "some": size - random.randint(0, 1), "all": 0}[style]]
+        apps: tuple[type[App], ...] = (Store, Upgraded)
+        return cluster.configure(
+            dict(zip([*kept, *self._spares(size - len(kept))], shape.weights, strict=True)),
+            engine,
+            cluster.install(random.choice(apps)) if random.random() < 0.2 else old.app,
+            faults=shape.faults,
+            settings=shape.settings,
+            previous=old,
+        )
+
+    def _spares(self, count: int) -> list[str]:
+        """Followers and the joiners of failed attempts come first."""
+        free = [machine.name for machine in self._free() if machine.key not in self._nemesis.impaired]
+        return [*free, *(self._cluster.add_node(start=False).name for _ in range(count - len(free)))][:count]
+
+    def _free(self) -> list[Machine]:
+        state = self._cluster.ledger.state
+        taken = {*state.config.weights, *state.retired}
+        return [
+            machine for machine in self._cluster.nodes.values() if machine.key not in taken and not machine.scrapped
+        ]
+
+    def _dismiss_spares(self) -> None:
+        followers = {follower.key for follower in self._cluster.ledger.state.access.followers}
+        for machine in self._free():
+            if machine.started and machine.key not in followers and self._random.random() < 0.3:
+                machine.scrap()
+
+    # Seeing it through.
+
+    def _see_through(self, ticket: Ticket) -> None:
+        cluster = self._cluster
+        if cluster.clock.run(cluster.clock.now + _UNDER_FIRE, ticket.ended):
+            return
+        cluster.clock.tell("network", "passing faults stop")
+        self._nemesis.calm()
+        self.guide_strays()
+        cluster.run_until(lambda: ticket.ended() or self._obstructed(), f"order {ticket.order.id.hex()[:8]} ends")
+        if not ticket.ended() and (attempt := cluster.ledger.state.attempt):
+            abort = self._operator.order(Abort(attempt.config.attempt))
+            cluster.run_until(abort.ended, "the abort is ordered")
+            self._see_through(ticket)
+
+    def _obstructed(self) -> bool:
+        """Whether the attempt waits for a member that need never answer."""
+        state = self._cluster.ledger.state
+        if (attempt := state.attempt) is None or attempt.start:
+            return False
+        needed = attempt.config.weights.keys() - attempt.ready
+        if attempt.config.epoch == state.config.epoch:
+            needed -= state.config.weights.keys()
+        return any(key in self._nemesis.liars or self._cluster.by_key(key).error for key in needed)
+
+    def _count(self, old: Configuration, new: Configuration) -> None:
+        if new.epoch == old.epoch:
+            self.counters["seamless_addition" if len(new.members) > len(old.members) else "seamless_removal"] += 1
+            return
+        members = "same" if old.weights.keys() == new.weights.keys() else "other"
+        self.counters[f"{old.engine} → {new.engine}, {members} members"] += 1
+        self.counters["full_replacement"] += old.weights.keys().isdisjoint(new.weights)
+        self.counters["weights"] += new.total > len(new.members)
+        self.counters["upgrade"] += new.app != old.app

@@ -1,0 +1,108 @@
+"""The real client core on the simulated network."""
+
+from collections.abc import Callable, Sequence
+from random import Random
+from typing import TYPE_CHECKING, Any
+
+from gauss.base.crypto import Signer
+from gauss.client.core import Core, Outcome
+from gauss.client.core.core import decode_any
+from gauss.model.batches import decode_results
+from gauss.model.chain import Chain
+from gauss.sim.network import Port
+from gauss.sim.process import Process
+
+if TYPE_CHECKING:
+    from gauss.sim.cluster import Cluster
+
+PATIENCE = 600.0
+"""The default timeout of a call: longer than any fault lasts."""
+
+
+class Call(Outcome):
+    """A call on its way. Its result is checked against the ledger before anyone sees it."""
+
+    def __init__(self, client: "Client", then: Callable[["Call"], None] | None) -> None:
+        self._client, self._then = client, then
+
+    def set_result(self, value: Any, /) -> None:
+        self._client.check(self, value)
+        super().set_result(value)
+        if self._then:
+            self._then(self)
+
+    def set_exception(self, error: BaseException, /) -> None:
+        super().set_exception(error)
+        if self._then:
+            self._then(self)
+
+
+class Client(Process):
+    def __init__(self, cluster: "Cluster", name: str, signer: Signer) -> None:
+        """It starts from the newest link that any running correct node has, as from a saved anchor."""
+        super().__init__(cluster.network, name, Random(cluster.random.getrandbits(64)))
+        self.cluster, self.signer = cluster, signer
+        self.port = Port(self.internet, name, signer.key, None, self)
+        anchor = cluster.ledger.configs[cluster.ledger.state.linked]
+        self.core = Core(Chain(cluster.notary, anchor), signer, self.port, self.now, self.random, timeout=PATIENCE)
+        self._known = anchor
+
+    def submit(
+        self,
+        method: str,
+        arguments: dict[str, object],
+        *,
+        timeout: float | None = None,
+        then: Callable[[Call], None] | None = None,
+    ) -> Call:
+        call = Call(self, then)
+        self.core.call(call, method, arguments, timeout=timeout)
+        self.stir()
+        return call
+
+    def call(self, method: str, /, **arguments: object) -> Any:
+        """Run the cluster until the call has ended, and return or raise what it ended in."""
+        return self.wait(self.submit(method, arguments), f"{self.name} gets an answer to {method}")
+
+    def wait(self, outcome: Outcome, what: str = "the client gets an answer") -> Any:
+        """The same for anything that was started on `core` with this waiter."""
+        self.stir()
+        self.cluster.run_until(outcome.done, what)
+        return outcome.result()
+
+    def close(self) -> None:
+        if self.port:
+            self.core.close()
+            self.port.shut(None)
+            self.port = None
+
+    def check(self, call: Call, value: object) -> None:
+        invariants = self.cluster.invariants
+        for flight in self.core.batcher.flights.values():
+            for index, request in enumerate(flight.requests):
+                if request.waiter is call:
+                    if (ran := invariants.ledger.ran.get(flight.id)) is None:
+                        invariants.fail(2, f"{self.name} got a result for a batch that has not run")
+                    elif (true := decode_any(decode_results(ran.results).values[index])) != value:
+                        invariants.fail(2, f"{self.name} got {value!r:.80} for a call that returned {true!r:.80}")
+                    return
+
+    def opened(self, connection: int, key: bytes, is_node: bool, guide: bool) -> None:
+        self.core.on_open(connection, key, guide)
+        self.stir()
+
+    def received(self, connection: int, messages: Sequence[bytes]) -> None:
+        for data in messages:
+            self.core.on_message(connection, data)
+        if self.core.due <= self.now():
+            self.stir()
+
+    def closed(self, connection: int) -> None:
+        self.core.on_close(connection)
+        self.stir()
+
+    def step(self) -> float | None:
+        if self.core.chain.newest is not self._known:
+            self._known = self.core.chain.newest
+            self.cluster.invariants.check_chain(self.name, self.core.chain)
+        return self.core.step()

@@ -1,0 +1,224 @@
+"""Random faults, which begin inside changes, and the budget that keeps them within what is tolerated."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from random import Random
+
+from gauss.model.configuration import Configuration
+from gauss.sim.behaviours import BEHAVIOURS
+from gauss.sim.cluster import Cluster
+from gauss.sim.machine import Machine
+from gauss.sim.rogue import Rogue
+
+_HOUR_MS = 3_600_000
+
+
+class Nemesis:
+    """Any number of nodes may be down or cut off for a while. Lies and damage last, so they count against f."""
+
+    def __init__(self, cluster: Cluster, random: Random) -> None:
+        self._cluster, self._clock, self._network, self._random = cluster, cluster.clock, cluster.network, random
+        self.counters: Counter[str] = Counter()
+        self.coming: list[Configuration] = []
+        """Those that were ordered, and may yet come into force."""
+        self.liars: set[bytes] = set()
+        self.impaired: set[bytes] = set()
+        """The liars, and those whose stored bytes were changed."""
+        self.active = True
+        self._mends: dict[int, Callable[[], None]] = {}
+        self._rogue: Rogue | None = None
+        kinds = [
+            *(self._crash, self._crash_in_step, self._blackout, self._freeze, self._fill_disk, self._fail_sync),
+            *(self._corrupt, self._partition, self._isolate, self._sever, self._slow_down, self._drift),
+            *(self._betray, self._betray, self._twin, self._misbehave),
+        ]
+        # A run with few kinds of fault has many of each, and goes deeper than one with all.
+        self._kinds = random.sample(kinds, random.choice((1, 2, 3, 5, len(kinds))))
+        self._rate = random.choice((0.05, 0.15, 0.3))
+        self._span = random.choice((0.1, 0.4, 1.5))
+        cluster.ledger.on_change.append(lambda _: self.tempt())
+
+    def tempt(self) -> None:
+        """Perhaps strike, within the next few hops."""
+        if self._random.random() < self._rate:
+            self._clock.after(
+                self._network.latency * self._random.choice((0, 2, 10, 40)) * self._random.random(), self._strike
+            )
+
+    def calm(self) -> None:
+        """End every passing fault, and begin no more until `active` is set again."""
+        self.active = False
+        for number in list(self._mends):
+            self._mend(number)
+
+    def tolerates(self, config: Configuration, liars: Iterable[bytes] = (), impaired: Iterable[bytes] = ()) -> bool:
+        """Whether it can bear the lasting faults so far, and these too."""
+        lying = {*self.liars, *liars}
+        return (
+            config.weight(lying) <= config.liars and config.weight({*self.impaired, *lying, *impaired}) <= config.faults
+        )
+
+    def dismiss(self) -> None:
+        """Switch off the liars and the faulty client."""
+        for machine in self._cluster.nodes.values():
+            if machine.faulty:
+                machine.scrap()
+        if self._rogue:
+            self._rogue.port.shut(None)
+
+    def _strike(self) -> None:
+        if self.active and (running := [machine for machine in self._cluster.nodes.values() if machine.node]):
+            kind, state = self._random.choice(self._kinds), self._cluster.ledger.state
+            involved = (state.config, state.ended, state.attempt and state.attempt.config)
+            busy = [m for m in running if any(config and m.key in config.weights for config in involved)]
+            self.counters[f"fault{kind.__name__}"] += 1
+            kind(self._random.choice(busy if busy and self._random.random() < 0.9 else running))
+
+    def _until_mended(self, mend: Callable[[], None]) -> None:
+        number = next(self._network.numbers)
+        self._mends[number] = mend
+        self._clock.after(self._random.expovariate(1 / self._span), partial(self._mend, number))
+
+    def _mend(self, number: int) -> None:
+        if mend := self._mends.pop(number, None):
+            mend()
+
+    def _repair(self, machine: Machine) -> None:
+        disk = machine.disk
+        disk.fuse, disk.capacity, disk.fail_syncs = None, None, False
+        machine.damaged = machine.key in self.impaired
+        machine.start()
+
+    def _affordable(self, liars: Collection[bytes] = (), impaired: Collection[bytes] = ()) -> bool:
+        """Earlier configurations count too: someone may still rely on their word."""
+        configs = (*self._cluster.ledger.configs, *self.coming)
+        return all(self.tolerates(config, liars, impaired) for config in configs)
+
+    def _everyone(self) -> list[str]:
+        return [port.name for port in self._network.ports]
+
+    # Processes and disks.
+
+    def _crash(self, machine: Machine) -> None:
+        self._random.choice((machine.crash, machine.crash, machine.kill, machine.stop))()
+        self._until_mended(partial(self._repair, machine))
+
+    def _crash_in_step(self, machine: Machine) -> None:
+        machine.crash_within(self._random.randrange(self._random.choice((4, 12, 60))))
+        self._until_mended(partial(self._repair, machine))
+        # Back at once, it finds the others still where it left them, and can contradict itself.
+        if self._random.random() < 0.5:
+            machine.on_stop = lambda: self._clock.after(0, partial(self._revive, machine))
+
+    def _revive(self, machine: Machine) -> None:
+        machine.on_stop = None
+        self._repair(machine)
+
+    def _blackout(self, _: Machine) -> None:
+        for machine in [machine for machine in self._cluster.nodes.values() if machine.node]:
+            machine.crash()
+            self._until_mended(partial(self._repair, machine))
+
+    def _freeze(self, machine: Machine) -> None:
+        victim = self._random.choice((machine, machine, self._random.choice(self._cluster.clients)))
+        victim.freeze()
+        self._until_mended(victim.thaw)
+
+    def _fill_disk(self, machine: Machine) -> None:
+        self._clock.tell(machine.name, "has a disk that is nearly full")
+        machine.damaged, machine.disk.capacity = True, machine.disk.total_bytes + self._random.randrange(4096)
+        self._until_mended(partial(self._repair, machine))
+
+    def _fail_sync(self, machine: Machine) -> None:
+        self._clock.tell(machine.name, "has a disk whose syncs fail")
+        machine.damaged = machine.disk.fail_syncs = True
+        self._until_mended(partial(self._repair, machine))
+
+    def _corrupt(self, machine: Machine) -> None:
+        """After a clean stop: damage to the very last write cannot be told from a torn one, and counts as a lie."""
+        disk = machine.disk
+        if not self._affordable(impaired=[machine.key]) or machine.damaged or disk.fuse is not None:
+            return
+        machine.stop()
+        self.impaired.add(machine.key)
+        name = self._random.choice(disk.names())
+        offset = self._random.randint(0, len(disk.read(name, 0, disk.size(name)).rstrip(b"\0")))
+        disk.corrupt(name, offset)
+        self._clock.tell(machine.name, f"has a wrong byte at {offset} in {name}")
+        self._until_mended(partial(self._repair, machine))
+
+    def _drift(self, machine: Machine) -> None:
+        if not machine.faulty:
+            machine.skew_ms = self._random.randint(-400, 400)
+            self._clock.tell(machine.name, f"has its clock set {machine.skew_ms:+} ms off")
+
+    # The network.
+
+    def _partition(self, machine: Machine) -> None:
+        self._cut([machine.name, *(name for name in self._everyone() if self._random.random() < 0.4)])
+
+    def _isolate(self, machine: Machine) -> None:
+        self._cut([machine.name])
+
+    def _cut(self, inside: list[str]) -> None:
+        sides = [inside, [name for name in self._everyone() if name not in inside]]
+        self._random.shuffle(sides)
+        both_ways = self._random.random() < 0.7
+        self._clock.tell("network", f"{' '.join(sides[0])} {'|' if both_ways else '↛'} {' '.join(sides[1])}")
+        heal = self._network.partition(sides[0], sides[1], both_ways)
+        if self._random.random() < 0.5:
+            self._network.sever(*sides)
+
+        def mend() -> None:
+            self._clock.tell("network", f"heals around {' '.join(inside)}")
+            heal()
+
+        self._until_mended(mend)
+
+    def _sever(self, machine: Machine) -> None:
+        others = [name for name in self._everyone() if self._random.random() < 0.6]
+        self._clock.tell("network", f"breaks the connections of {machine.name} with {' '.join(others)}")
+        self._network.sever([machine.name], others)
+
+    def _slow_down(self, machine: Machine) -> None:
+        random, network = self._random, self._network
+        longest = random.choice((0.02, 0.1, 0.5))
+        share = random.choice((0.0, 0.05, 0.3))
+        self._clock.tell("network", f"delays {machine.name}, and {share:.0%} of all messages, by up to {longest} s")
+
+        def delay(sender: str, receiver: str, _: bytes) -> float:
+            return longest * random.random() if machine.name in (sender, receiver) or random.random() < share else 0.0
+
+        network.delay = delay
+        self._until_mended(partial(setattr, network, "delay", None))
+
+    # Lies.
+
+    def _enlist(self, machine: Machine) -> bool:
+        if not self._affordable(liars=[machine.key]):
+            return False
+        self.liars.add(machine.key)
+        self.impaired.add(machine.key)
+        return True
+
+    def _betray(self, machine: Machine) -> None:
+        if self._enlist(machine):
+            chosen = self._random.sample(BEHAVIOURS, self._random.randint(1, 3))
+            machine.betray(*chosen)
+            self.counters.update(f"lie_{behaviour.__name__}" for behaviour in chosen)
+            if self._random.random() < 0.3:
+                machine.skew_ms = self._random.choice((-_HOUR_MS, 900, 100 * _HOUR_MS))
+
+    def _twin(self, machine: Machine) -> None:
+        if not machine.faulty and self._enlist(machine):
+            self.counters["lie_twins"] += 1
+            others = [name for name in self._everyone() if name != machine.name]
+            self._cluster.twin(machine, [name for name in others if self._random.random() < 0.5])
+
+    def _misbehave(self, _: Machine) -> None:
+        rogue = self._rogue = self._rogue or Rogue(self._cluster, self._cluster.client_keys["rogue"])
+        rogue.follow()
+        trick = self._random.choice(rogue.tricks)
+        self._clock.tell("rogue", trick.__name__)
+        self._clock.after(10 * self._network.latency, trick)

@@ -1,0 +1,131 @@
+"""The one true history, as the first correct node to reach each height had it, checked by rules of its own."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from gauss.base.errors import Malformed
+from gauss.model.batches import Batch
+from gauss.model.configuration import Configuration
+from gauss.model.control import ControlState, Verdict
+from gauss.model.entries import BATCH, CONTROL, split
+from gauss.model.genesis import Genesis
+from gauss.model.history import Commit, Fate, Header
+from gauss.model.orders import Ready, decode_control
+from gauss.node.replica import Applied
+
+INVARIANTS = {
+    0: "a correct node never fails by itself",
+    1: "correct nodes have the same header at the same height",
+    2: "an acknowledged request ran exactly once, in its session's order, with that result",
+    3: "no control entry, and nothing past a boundary, is executed",
+    4: "a configuration has at most one certified successor",
+    5: "a correct node never signs two conflicting things",
+    6: "correct members have one DAG, finalize the same leaders, and pass through a transition together",
+    8: "once faults stop, every request and every prepared change completes",
+    9: "buffers, tables and files stay within their bounds",
+    10: "a node restored from a checkpoint reaches the same headers as one that ran from the genesis",
+    11: "an idle cluster is quiet",
+    12: "a removed validator retires, and not before it can be spared",
+    13: "faulty members cannot push the cluster's time ahead",
+}
+
+
+class Violation(AssertionError):
+    def __init__(self, invariant: int, detail: str) -> None:
+        super().__init__(f'{detail}, against "{INVARIANTS[invariant]}"')
+        self.invariant = invariant
+
+
+class Ran(NamedTuple):
+    author: bytes
+    batch: Batch
+    height: int
+    results: bytes
+
+
+class Ledger:
+    def __init__(self, genesis: Genesis) -> None:
+        self.headers: list[Header] = []
+        """From height 1."""
+        self.digests: set[bytes] = set()
+        self.state = ControlState(genesis.config, genesis.setup, genesis.access)
+        self.configs: list[Configuration] = [genesis.config]
+        self.ran: dict[bytes, Ran] = {}
+        """The outer log, by entry id."""
+        self.verdicts: dict[bytes, Verdict] = {}
+        self.on_change: list[Callable[[ControlState], None]] = []
+        """Each is given the previous control state whenever there is a new one."""
+        self._index = 0
+        self._sequences: Counter[tuple[bytes, bytes]] = Counter()
+        self._ready: defaultdict[bytes, set[bytes]] = defaultdict(set)
+
+    @property
+    def height(self) -> int:
+        return len(self.headers)
+
+    def append(self, applied: Applied, entries: Sequence[bytes], after: ControlState) -> None:
+        header, commit, before = applied.step.header, applied.step.commit, self.state
+        if commit.index != self._index + 1:
+            raise Violation(3, f"height {header.height} is commit {commit.index}, which does not follow {self._index}")
+        self._check_boundary(applied, entries, after)
+        kinds = {entry_id: entry[:1] for entry_id, entry in zip(commit.entries, entries, strict=True)}
+        for entry_id, request, executed in applied.outcomes:
+            if kinds[entry_id] != BATCH:
+                raise Violation(3, f"a control entry reached the executor at height {header.height}")
+            if executed.fate is Fate.EXECUTED:
+                session, sequence = (request.author, request.batch.session), request.batch.sequence
+                if sequence != self._sequences[session]:
+                    raise Violation(2, f"batch {sequence} of a session ran in the turn of {self._sequences[session]}")
+                self._sequences[session] += 1
+                self.ran[entry_id] = Ran(request.author, request.batch, header.height, executed.results)
+        self.headers.append(header)
+        self.digests.add(header.digest())
+        self._index = commit.index if after.config.epoch == before.config.epoch else 0
+        if after != before:
+            self.state = after
+            self.verdicts.update((verdict.order, verdict) for verdict in after.verdicts)
+            if after.config != before.config:
+                self.configs.append(after.config)
+            for listener in self.on_change:
+                listener(before)
+
+    def _check_boundary(self, applied: Applied, entries: Sequence[bytes], after: ControlState) -> None:
+        """Find the boundary from the Readys in the inner log alone, and hold the node to it."""
+        step, old, new = applied.step, self.state.config, after.config
+        height, boundary = step.header.height, None
+        for offset, entry in enumerate(entries):
+            if boundary is None and (ready := _ready(entry)):
+                self._ready[ready[0]].add(ready[1])
+                if new.epoch != old.epoch and self._ready[new.attempt] >= new.weights.keys():
+                    boundary = offset
+        if new.epoch != old.epoch and boundary is None:
+            raise Violation(3, f"the handover at height {height} did not wait for every Ready of its own attempt")
+        kept = len(entries) if boundary is None else boundary + 1
+        requests = sum(entry[:1] == BATCH for entry in entries[:kept])
+        dropped = [fate == Fate.DROPPED for fate in step.fates]
+        if any(dropped[:kept]) or not all(dropped[kept:]) or len(applied.outcomes) > requests:
+            raise Violation(3, f"height {height} ends after {kept} entries, and their fates are {list(step.fates)}")
+        if step.header.issues:
+            self._check_issue(step.commit, after)
+
+    def _check_issue(self, commit: Commit, after: ControlState) -> None:
+        assert after.attempt
+        new = after.attempt.config
+        ready = self._ready[new.attempt]
+        if not (
+            commit.may_issue and new.is_quorum(ready) and new.weights.keys() - ready <= after.config.weights.keys()
+        ):
+            raise Violation(3, f"configuration {new.number} was issued before it was prepared")
+
+
+def _ready(entry: bytes) -> tuple[bytes, bytes] | None:
+    """The attempt and the author, if this is a Ready."""
+    if entry[:1] != CONTROL:
+        return None
+    try:
+        _, author, body = split(entry)
+        control = decode_control(body)
+    except Malformed:
+        return None
+    return (control.attempt, author) if isinstance(control, Ready) else None

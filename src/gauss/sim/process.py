@@ -1,0 +1,72 @@
+"""What drives a node or a client: a step soon after each burst of events, and at the time that it asks for."""
+
+from math import inf
+from random import Random
+
+from gauss.sim.network import Internet, Port
+
+_SPIN = 0.00002
+"""What a step takes at the least, so that time passes for one that is always due."""
+
+
+class Process:
+    def __init__(self, internet: Internet, name: str, random: Random) -> None:
+        self.name, self.random = name, random
+        self.internet, self.clock = internet, internet.clock
+        self.port: Port | None = None
+        self.frozen = False
+        self.sloth = 0.0002
+        """How long it may take to get to a step. Events that arrive meanwhile are handled together."""
+        self._origin = random.randrange(1 << 16)
+        self._stirred = False
+        self._due = self._alarm = inf
+
+    def now(self) -> float:
+        return self._origin + self.clock.now
+
+    def freeze(self) -> None:
+        """As SIGSTOP: its connections stay open, and its clocks go on."""
+        if self.port:
+            self.clock.tell(self.name, "freezes")
+            self.frozen = True
+            self.port.freeze()
+
+    def thaw(self) -> None:
+        if self.frozen and self.port:
+            self.clock.tell(self.name, "thaws")
+            self.frozen = False
+            self.port.thaw()
+            self.stir()
+
+    def stir(self) -> None:
+        if not self._stirred:
+            self._stirred = True
+            self.clock.at(self.clock.now + _SPIN + self.sloth * self.random.random(), self._run)
+
+    def step(self) -> float | None:
+        raise NotImplementedError
+
+    def _run(self) -> None:
+        self._stirred = False
+        if self.frozen or self.port is None:
+            return
+        self.clock.actor = self.name
+        due = self.step()
+        self._due = inf if due is None else due - self._origin + _SPIN
+        if self._due < self._alarm:
+            self._set_alarm()
+
+    def _set_alarm(self) -> None:
+        self._alarm = self._due
+        self.clock.at(self._due, self._ring)
+
+    def _ring(self) -> None:
+        """Most alarms are put off before they ring, so one is set again only when it must ring sooner."""
+        if self.clock.now < self._alarm:
+            return
+        self._alarm = inf
+        if self._due > self.clock.now:
+            if self._due < inf:
+                self._set_alarm()
+        elif not self._stirred:
+            self._run()

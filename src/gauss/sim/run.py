@@ -1,0 +1,121 @@
+"""One seeded run: a cluster, its load, a chain of changes and the faults inside them."""
+
+import traceback
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.metadata import entry_points
+from random import Random
+
+from gauss.base import limits
+from gauss.base.codec import encode
+from gauss.base.crypto import ED25519, digest
+from gauss.base.errors import Invalid
+from gauss.sim.changes import Changes, Shape
+from gauss.sim.cluster import Cluster, installed_engine
+from gauss.sim.crypto import CHEAP
+from gauss.sim.faults import Nemesis
+from gauss.sim.ledger import Violation
+from gauss.sim.workload import Workload
+
+CHANGES = 6
+"""Completed changes of configuration in one run."""
+REAL_CRYPTO_EVERY = 50
+_TRIES = 200
+
+
+@dataclass
+class Result:
+    seed: int
+    changes: int = 0
+    requests: int = 0
+    seconds: float = 0.0
+    """Of virtual time."""
+    fingerprint: str = ""
+    """Equal for two runs exactly when they went the same way."""
+    counters: Counter[str] = field(default_factory=Counter)
+    failure: str = ""
+    invariant: int | None = None
+    timeline: list[str] = field(default_factory=list)
+
+
+def installed_engines() -> list[str]:
+    return sorted(entry_points(group="gauss.engines").names)
+
+
+class Run:
+    def __init__(self, seed: int, engines: Sequence[str], focus: str | None = None) -> None:
+        """`focus` is the engine on trial, if one is."""
+        self._seed, self._random = seed, Random(f"run {seed}")
+        random = self._random
+        self.cluster = cluster = self._found(focus if focus and seed % 2 else random.choice(engines))
+        cluster.network.latency = random.choice((0.0002, 0.001, 0.001, 0.005, 0.02))
+        cluster.network.window = random.choice((1, 256)) * limits.KIB
+        self._nemesis = Nemesis(cluster, Random(random.getrandbits(64)))
+        self._changes = Changes(cluster, self._nemesis, Random(random.getrandbits(64)), engines, focus)
+        pause = max(random.choice((0.05, 0.3, 1.0)), 20 * cluster.network.latency)
+        self._workload = Workload(cluster, random.randint(1, 2), pause, watch=random.random() < 0.2)
+        self._eagerness = random.choice((0.1, 0.3, 0.6))
+        cluster.ledger.on_change.append(lambda _: self._crowd())
+
+    def play(self, keep_timeline: bool = False) -> Result:
+        cluster, result = self.cluster, Result(self._seed)
+        try:
+            self._play()
+        except Exception as error:
+            cause = error.__cause__ if isinstance(error, Violation) else error
+            result.failure = str(error) if isinstance(error, Violation) else repr(error)
+            result.invariant = error.invariant if isinstance(error, Violation) else None
+            trace = "".join(traceback.format_exception(cause, limit=-8)).splitlines() if cause else []
+            result.timeline = [*cluster.clock.timeline(), "", *cluster.describe(), *trace]
+        else:
+            result.timeline = cluster.clock.timeline() if keep_timeline else []
+        result.changes, result.requests = cluster.ledger.state.linked, self._workload.acknowledged
+        result.seconds = cluster.clock.now
+        result.fingerprint = digest(encode((cluster.ledger.headers[-1:], cluster.clock.events))).hex()[:16]
+        result.counters = cluster.counters + self._nemesis.counters + self._changes.counters
+        result.counters["real_crypto"] += cluster.crypto is ED25519
+        return result
+
+    def _found(self, engine: str) -> Cluster:
+        random = self._random
+        for _ in range(_TRIES):
+            shape = Shape(random, installed_engine(engine))
+            try:
+                return Cluster(
+                    random.getrandbits(64),
+                    validators=shape.weights,
+                    engine=engine,
+                    faults=shape.faults,
+                    settings=shape.settings,
+                    clients=("client", "rogue"),
+                    operators=random.choice((1, 1, 2)),
+                    crypto=CHEAP if (self._seed + 1) % REAL_CRYPTO_EVERY else ED25519,
+                    checkpoint_bytes=random.choice((16, 64, 64, 256, 4096)) * limits.KIB,
+                    keep_heights=random.choice((0, 0, 0, 0, 20, None)),
+                )
+            except Invalid as error:
+                refusal = error
+        raise Invalid(f"{engine} accepts no configuration of 1 to 10 members: {refusal}")
+
+    def _crowd(self) -> None:
+        """Send requests at each step of a change, so that some are on their way at its boundary."""
+        if self._random.random() < self._eagerness:
+            delay = self._random.random() * 10 * self.cluster.network.latency
+            self.cluster.clock.after(delay, partial(self._workload.burst, self._random.randint(1, 3)))
+
+    def _play(self) -> None:
+        cluster, nemesis, changes = self.cluster, self._nemesis, self._changes
+        for _ in range(4 * CHANGES):
+            if cluster.config.number < CHANGES:
+                changes.advance()
+        cluster.clock.tell("network", "passing faults stop for good")
+        nemesis.calm()
+        changes.guide_strays()
+        self._workload.finish()
+        cluster.settle()
+        nemesis.dismiss()
+        changes.guide_strays()
+        cluster.wind_down()
+        changes.check_answers()

@@ -1,0 +1,88 @@
+"""Clients that count, read, store and watch in the key-value store, and know what they should see."""
+
+from functools import partial
+from math import inf
+from random import Random
+
+from gauss.base.codec import decoder
+from gauss.base.errors import Pruned
+from gauss.client.core.watching import Watching
+from gauss.kv.types import Item
+from gauss.sim.clients import Call, Client
+from gauss.sim.cluster import Cluster
+from gauss.sim.ledger import Violation
+
+_COUNTER = "count"
+_MAX_OPEN = 8
+_decode_item = decoder(Item)
+
+
+class Workload:
+    """All increment one counter, so the counts that they get put every call in one order that real time must keep."""
+
+    def __init__(self, cluster: Cluster, clients: int = 2, pause: float = 0.02, watch: bool = False) -> None:
+        """`pause` is the mean time between calls."""
+        self._cluster, self._pause = cluster, pause
+        self._random = Random(cluster.random.getrandbits(64))
+        self.clients = [cluster.client() for _ in range(clients)]
+        self.open = 0
+        self.acknowledged = 0
+        self._counts: set[int] = set()
+        self._highest = 0
+        self._running = True
+        self._watch = Watching(self.clients[0].core, _COUNTER, (1, 0)) if watch else None
+        self._watched = 0
+        if pause < inf:
+            self._tick()
+
+    def burst(self, calls: int = 1) -> None:
+        for _ in range(calls):
+            if self._running and self.open < _MAX_OPEN:
+                self._call(self._random.choice(self.clients))
+
+    def finish(self) -> None:
+        """Stop, wait for every open call, and check that the counter has counted each increment once."""
+        self._running = False
+        self._cluster.run_until(lambda: not self.open, "every open call is answered")
+        count = int(self.clients[-1].call("get", key=_COUNTER) or 0)
+        if count != len(self._counts):
+            raise Violation(2, f"{len(self._counts)} increments were acknowledged, and the counter is at {count}")
+        self._cluster.run_until(lambda: self._read_watch() in (None, count), "the watch has every increment")
+
+    def _tick(self) -> None:
+        if self._running:
+            self.burst()
+            self._cluster.clock.after(self._random.expovariate(1 / self._pause), self._tick)
+
+    def _call(self, client: Client) -> None:
+        random, arguments = self._random, dict[str, object]()
+        method = random.choices(("incr", "get", "put", "grant_lease"), (24, 6, 6, 1))[0]
+        if method == "put":
+            arguments = {"key": f"k{random.randrange(8)}", "value": random.randbytes(random.choice((8, 3000)))}
+        else:
+            arguments = {"ttl_ms": 1000} if method == "grant_lease" else {"key": _COUNTER}
+        self.open += 1
+        client.submit(method, arguments, then=partial(self._ended, method, self._highest))
+
+    def _ended(self, method: str, before: int, call: Call) -> None:
+        self.open -= 1
+        self.acknowledged += 1
+        if call.error:
+            raise Violation(8, f"{method} failed: {call.error!r}")
+        if method in ("incr", "get"):
+            count = int(call.value or 0)
+            if count < before + (method == "incr") or (method == "incr" and count in self._counts):
+                raise Violation(2, f"{method} gave {count} after a client had seen {before}")
+            self._highest = max(self._highest, count)
+            if method == "incr":
+                self._counts.add(count)
+
+    def _read_watch(self) -> int | None:
+        try:
+            while self._watch and (event := self._watch.take()):
+                self._watched += 1
+                if (count := int(_decode_item(event.data).value)) != self._watched:
+                    raise Violation(2, f"a watch gave {count} in the place of {self._watched}")
+        except Pruned:
+            self._watch = None
+        return self._watched if self._watch else None
