@@ -180,17 +180,26 @@ def test_a_client_that_reaches_only_f_plus_one_validators_still_works():
 
 
 def test_a_session_is_replaced_long_before_it_expires_and_its_open_batches_still_end(stage):
-    stage.call()
-    stage.reply("ab", *stage.entries(), results(0))
-    stage.wait(batcher.SESSION_SECONDS - 0.1)
+    for _ in range(100):
+        stage.call()
+        stage.reply("ab", *stage.entries(), results(0))
+        stage.wait(batcher.SESSION_SECONDS / 100 - 0.001)
     early = stage.call()
     stage.wait(0.2)
     stage.call()
     old, new = stage.entries()
     assert opened_at(batch_of(new).session) - opened_at(batch_of(old).session) < limits.SESSION_LIFETIME_MS / 2
-    assert batch_of(new).session != batch_of(old).session and batch_of(new).sequence == 0
+    assert (batch_of(old).sequence, batch_of(new).sequence) == (100, 0)
     stage.reply("ab", old, results(1))
     assert early.result() == 1
+
+
+def test_a_session_that_has_been_idle_is_not_used_again(stage):
+    stage.call()
+    stage.reply("ab", *stage.entries(), results(0))
+    stage.wait(batcher.IDLE_SECONDS + 1)
+    stage.call()
+    assert batch_of(*stage.entries()).sequence == 0
 
 
 def test_a_call_that_must_be_repeated_goes_in_a_new_batch_and_its_neighbour_does_not(stage):

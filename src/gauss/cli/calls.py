@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -134,10 +135,15 @@ def events(target: Target, prefix: str, revision: int | None, index: int, count:
 @click.argument("id")
 @cluster_options
 def outcome(target: Target, id: str) -> None:
-    """Say what became of the request ID. If it has not run, this makes sure that it never does.
+    """Say what became of the request, or the operators' order, ID. If it has not run, this makes sure that it never does.
 
     Ask with the key that sent it. Exits with 3 if the cluster no longer remembers.
     """
+    if re.fullmatch("[0-9a-f]{32}", id):
+        from gauss.cli.ordering import order_outcome
+
+        order_outcome(target, bytes.fromhex(id))
+        return
     with client_for(target) as db:
         settled = Settled.of(db.outcome(id))
     lines = {

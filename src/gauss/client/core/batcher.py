@@ -26,6 +26,8 @@ FEW_BATCHES = 3
 WINDOW_BYTES = limits.MAX_PENDING_BYTES_PER_SENDER // 2
 SESSION_SECONDS = limits.SESSION_LIFETIME_MS / 1000 / 4
 """How long a session takes new batches. The rest of its life is for asking about their outcome."""
+IDLE_SECONDS = 60.0
+"""Validators short of room evict idle sessions, and a write sent in an evicted one would be left in doubt."""
 FIRST_RESEND = 0.5
 LAST_RESEND = 4.0
 CLOCK_PATIENCE = 0.25
@@ -36,12 +38,16 @@ SWEEP_GRAIN = 0.02
 @dataclass(slots=True)
 class Session:
     id: bytes
-    retires: float
+    opened: float
+    used: float
     sequence: int = 0
     open: dict[int, "Flight"] = field(default_factory=dict)
     """By sequence number, ascending."""
     keep: set[int] = field(default_factory=set)
     """Batches, not acknowledged yet, with a write whose caller was left with its id."""
+
+    def usable(self, now: float) -> bool:
+        return now < self.opened + SESSION_SECONDS and (now < self.used + IDLE_SECONDS or bool(self.open))
 
     def acknowledged(self) -> int:
         return next(iter(self.open), self.sequence)
@@ -159,8 +165,9 @@ class Batcher:
 
     def _send(self, now: float) -> None:
         session = self._session
-        if (session is None or now >= session.retires) and (session := self._open_session(now)) is None:
+        if (session is None or not session.usable(now)) and (session := self._open_session(now)) is None:
             return
+        session.used = now
         while self.queue and (
             len(self.flights) < FEW_BATCHES
             or self.queued_bytes >= FULL_BATCH_BYTES
@@ -185,7 +192,7 @@ class Batcher:
         if time is None:
             return None
         self._settle_at = inf
-        self._session = Session(time.to_bytes(8, "big") + self._random.randbytes(8), now + SESSION_SECONDS)
+        self._session = Session(time.to_bytes(8, "big") + self._random.randbytes(8), now, now)
         for peer in self._roster.peers.values():
             if peer.offset is not None:
                 self.greet(peer)
