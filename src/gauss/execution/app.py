@@ -1,0 +1,118 @@
+"""The API that applications are written on."""
+
+from collections.abc import Callable, Iterator
+from itertools import permutations
+from typing import Any, ClassVar, Concatenate, ParamSpec, TypeVar, cast, get_type_hints
+
+from gauss.base.errors import Invalid
+from gauss.execution.context import Context
+from gauss.execution.fields import Field, Map, Value, Watched, watched
+from gauss.execution.methods import Kind, Method
+from gauss.execution.state import State
+
+__all__ = ["App", "Context", "Map", "Method", "Value", "check", "command", "methods", "query", "timer", "watched"]
+
+P = ParamSpec("P")
+R = TypeVar("R")
+F = TypeVar("F", bound="Map[Any, Any] | Value[Any]")
+
+
+class App:
+    """The base of a replicated application. All its state is in fields annotated `Map[K, V]` or `Value[V]`."""
+
+    checks_prefixes: ClassVar[bool] = False
+    """Set it once every method calls `ctx.require` on what it touches. Until then, keys whose role is limited to
+    prefixes are refused."""
+
+    _context: Context
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "__init__" in vars(cls):
+            raise Invalid(f"{cls.__name__} cannot have an __init__: its fields start empty, and commands fill them")
+        for name, value in vars(cls).items():
+            if isinstance(value, list | dict | set | bytearray) and not name.isupper() and not name.endswith("__"):
+                raise Invalid(
+                    f"{cls.__name__}.{name} would not be replicated: declare it as a gauss.Map or gauss.Value, "
+                    "or name it in capitals if it is a constant"
+                )
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if isinstance(vars(self).get(name), Map | Value):
+            raise AttributeError(f"self.{name} cannot be replaced: use set() on a Value, and update() on a Map")
+        raise AttributeError(f"self.{name} would not be replicated: declare it as a gauss.Map or gauss.Value")
+
+    def __delattr__(self, name: str) -> None:
+        raise AttributeError(f"self.{name} cannot be deleted: use clear()")
+
+    def migrate(self, ctx: Context) -> None:
+        """Runs once when a cluster upgrades to this class. If it raises, the old application carries on untouched."""
+
+    def previous(self, name: str, kind: type[F]) -> F:
+        """In `migrate`, a field as the old application declared it: `self.previous("balances", Map[str, int])`."""
+        field = Field.parse(name, kind)
+        if "_previous" not in vars(self):
+            raise RuntimeError("previous() is for migrate() only")
+        state, tables = vars(self)["_previous"]
+        if field is None or field.table not in tables:
+            raise LookupError(f"the old application has no field {name} of that kind")
+        # Saving its values when the command ends would overwrite what they were converted to.
+        return cast(F, field.bind(state, save_changes=False))
+
+
+def command(function: Callable[Concatenate[Any, Context, P], R]) -> Method[P, R]:
+    """Mark a method that clients call to change the state. If it raises, all that it did is undone."""
+    return Method(function, Kind.COMMAND)
+
+
+def query(function: Callable[Concatenate[Any, Context, P], R]) -> Method[P, R]:
+    """Mark a method that clients call to read. It fails if it changes anything."""
+    return Method(function, Kind.QUERY)
+
+
+def timer(function: Callable[Concatenate[Any, Context, P], None]) -> Method[P, None]:
+    """Mark a command that only `ctx.schedule` can run."""
+    return Method(function, Kind.TIMER)
+
+
+def methods(cls: type[App]) -> dict[str, Method[..., Any]]:
+    """The commands and queries of an application."""
+    return {name: method for name, method in _marked(cls) if method.kind is not Kind.TIMER}
+
+
+def timers(cls: type[App]) -> dict[str, Method[..., Any]]:
+    return {name: method for name, method in _marked(cls) if method.kind is Kind.TIMER}
+
+
+def fields(cls: type[App]) -> list[Field]:
+    hints = get_type_hints(cls, include_extras=True)
+    found = [field for name, hint in hints.items() if (field := Field.parse(name, hint, getattr(cls, name, None)))]
+    for name in sorted(set(dir(cls)) - {field.name for field in found}):
+        if isinstance(getattr(cls, name, None), Watched):
+            raise Invalid(f"{name} is watched, so it needs an annotation such as Map[str, int]")
+    for one, other in permutations(found, 2):
+        if one.topic is not None and other.topic is not None and one.topic.startswith(other.topic):
+            raise Invalid(f"the events of {one.name} and {other.name} could be confused: give them different prefixes")
+    return found
+
+
+def check(cls: type[App]) -> None:
+    """Raise `Invalid` unless every annotation of this application can be used."""
+    where = cls.__name__
+    try:
+        fields(cls)
+        for name, method in _marked(cls):
+            where = f"{cls.__name__}.{name}"
+            _ = method.compiled, method.decode_result
+    except (NameError, TypeError, ValueError, AttributeError) as error:
+        raise Invalid(f"the annotations of {where} cannot be used: {error}") from None
+
+
+def instantiate(cls: type[App], state: State, context: Context) -> App:
+    app = cls.__new__(cls)
+    vars(app).update({field.name: field.bind(state) for field in fields(cls)}, _context=context)
+    return app
+
+
+def _marked(cls: type[App]) -> Iterator[tuple[str, Method[..., Any]]]:
+    return ((name, method) for name in dir(cls) if isinstance(method := getattr(cls, name, None), Method))

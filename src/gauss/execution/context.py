@@ -1,0 +1,60 @@
+"""What a method knows of the call that it runs for, and what it can do beside changing its fields."""
+
+from collections.abc import Callable
+from typing import Any, ParamSpec
+
+import msgspec
+
+from gauss.base.errors import Denied
+from gauss.execution.methods import Bound, Kind, printable
+from gauss.execution.state import MAX_ROW_BYTES, State, check_key, too_large
+from gauss.execution.timers import Timer, Timers
+from gauss.execution.values import encode_any
+
+P = ParamSpec("P")
+
+
+class Context:
+    """Passed to every method. It is good only until that method returns."""
+
+    __slots__ = ("_state", "_timers", "caller", "position", "prefixes", "time")
+
+    caller: str
+    """The name that the caller's key is registered under. Empty in a timer or a migration."""
+    time: int
+    """Milliseconds since 1970, by the cluster's clock. It never goes back."""
+    position: int
+    """This command's number, from 1. In a query, that of the last command."""
+    prefixes: tuple[str, ...]
+    """If there are any, the caller's role is limited to keys that begin with one of them."""
+
+    def __init__(self, state: State, timers: Timers) -> None:
+        self._state = state
+        self._timers = timers
+        self.caller, self.time, self.position, self.prefixes = "", 0, 0, ()
+
+    def require(self, key: str) -> None:
+        """Raise `Denied` unless the caller's role covers this key, and so every key that begins with it."""
+        if self.prefixes and not key.startswith(self.prefixes):
+            allowed = " or ".join(map(printable, self.prefixes))
+            raise Denied(f"{self.caller} may not touch {printable(key)}, only what begins with {allowed}")
+
+    def emit(self, topic: str, data: object = None) -> None:
+        """Publish an event to the clients that watch a prefix of `topic`, if this command succeeds."""
+        check_key(topic, str)
+        if len(payload := encode_any(data)) > MAX_ROW_BYTES:
+            raise too_large(len(payload))
+        self._state.topics.append(topic)
+        self._state.payloads.append(payload)
+
+    def schedule(self, name: str, at: int, timer: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> None:
+        """Run one of the application's `@timer` methods once the time is `at`. It replaces any timer of that name."""
+        if not isinstance(timer, Bound) or timer.method.kind is not Kind.TIMER:
+            raise TypeError("schedule takes a method that is marked @gauss.timer, such as self.expire")
+        arguments = msgspec.Raw(encode_any(timer.method.arguments(*args, **kwargs)))
+        timer.method.compiled.decode(arguments)
+        self._timers.set(name, Timer(at, timer.method.name, arguments))
+
+    def cancel(self, name: str) -> bool:
+        """Drop a timer, and say whether there was one."""
+        return self._timers.cancel(name) is not None

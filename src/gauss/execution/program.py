@@ -1,0 +1,87 @@
+"""An application's class, bound to a state; and the migration from one to the next."""
+
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from gauss.base.errors import Invalid, MissingCode
+from gauss.execution import app as api
+from gauss.execution.builtin import Description, Signature
+from gauss.execution.context import Context
+from gauss.execution.state import State
+from gauss.execution.timers import Timers
+from gauss.model.configuration import AppPin
+
+
+class Program:
+    def __init__(self, pin: AppPin, cls: type[api.App], state: State, context: Context) -> None:
+        try:
+            api.check(cls)
+        except Invalid as error:
+            raise MissingCode(f"{pin.name} cannot run: {error}") from None
+        self.pin = pin
+        self.cls = cls
+        self.app = api.instantiate(cls, state, context)
+        self.fields = {field.table: field for field in api.fields(cls)}
+        self.methods = {name: method.compiled for name, method in api.methods(cls).items()}
+        self.timers = {name: method.compiled for name, method in api.timers(cls).items()}
+        self._state = state
+        self._context = context
+
+    def migrate(self, old: "Program", timers: Timers) -> None:
+        """Run the class's hook, and raise if it left anything that this class could not read."""
+        state = self._state
+        vars(self.app)["_previous"] = state, {*old.fields, *(name for name in state.tables if state.tables[name].count)}
+        try:
+            self.app.migrate(self._context)
+        finally:
+            del vars(self.app)["_previous"]
+        state.settle()
+        for name, table in sorted(state.tables.items()):
+            if name.startswith(".") or not table.count:
+                continue
+            if (field := self.fields.get(name)) is None:
+                raise Invalid(
+                    f"the field {name.partition(':')[0]} still holds data that {self.cls.__name__} does not declare; "
+                    "declare it as before, or have migrate() clear it"
+                )
+            if name not in old.fields or field.value != old.fields[name].value:
+                decode = msgspec.msgpack.Decoder(field.value).decode
+                try:
+                    for key in table.keys():  # noqa: SIM118
+                        decode(table.get(key) or b"")
+                except msgspec.ValidationError:
+                    raise Invalid(
+                        f"a value in {field.name} does not fit its new type; convert it in migrate()"
+                    ) from None
+        for timer in timers.all():
+            try:
+                self.timers[timer.method].decode(timer.arguments)
+            except (KeyError, msgspec.ValidationError):
+                raise Invalid(
+                    f"a timer is set for {timer.method}, which {self.cls.__name__} lacks or has changed; "
+                    "keep that method, or cancel the timer in migrate()"
+                ) from None
+
+    @cached_property
+    def description(self) -> Description:
+        methods = api.methods(self.cls)
+        kinds = [_describable(kind) for method in methods.values() for kind in method.types.values()]
+        listed, definitions = msgspec.json.schema_components(kinds)
+        schemas = iter(listed)
+        signatures = {}
+        for name, method in methods.items():
+            parameters = {parameter: next(schemas) for parameter in method.types}
+            returns = parameters.pop("return")
+            required = tuple(each.name for each in method.parameters if each.default is each.empty)
+            signatures[name] = Signature(method.writes, method.__doc__ or "", parameters, required, returns)
+        return Description(self.pin, signatures, definitions)
+
+
+def _describable(kind: Any) -> Any:
+    try:
+        msgspec.json.schema(kind)
+    except TypeError:
+        return Any
+    return kind

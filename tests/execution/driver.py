@@ -1,0 +1,106 @@
+"""Drives an executor the way that a node and a client would."""
+
+import itertools
+
+import msgspec
+
+from gauss.base.codec import encode
+from gauss.base.crypto import digest
+from gauss.base.errors import MissingCode
+from gauss.base.limits import DEFAULT_QUOTA_BYTES
+from gauss.execution.executor import Executor, Restorer
+from gauss.model.access import Grant
+from gauss.model.batches import Batch, Call, decode_results
+from gauss.model.configuration import AppPin
+
+START = 1_800_000_000_000
+
+
+def call(method, /, idempotency_key=None, **arguments):
+    return Call(method, msgspec.Raw(encode(arguments)), idempotency_key)
+
+
+def grant(name="ann", **role):
+    return Grant(name, digest(name.encode()), **role)
+
+
+def answers(results):
+    """Each call's value, or its `Failure`."""
+    results = decode_results(results)
+    if -1 in results.failures:
+        return results.failures[-1]
+    return [results.failures.get(index) or msgspec.msgpack.decode(raw) for index, raw in enumerate(results.values)]
+
+
+class Machine:
+    def __init__(self, cls):
+        self.classes = {}
+        self.time = START
+        self.quota = DEFAULT_QUOTA_BYTES
+        self.executor = Executor(self.pin(cls), self.load)
+        self.executor.advance(self.time, self.quota)
+        self._serial = itertools.count(1)
+        self.ann = self.session()
+
+    def pin(self, cls):
+        pin = AppPin(f"app:{cls.__name__}", "1")
+        self.classes[pin] = cls
+        return pin
+
+    def load(self, pin):
+        if pin not in self.classes:
+            raise MissingCode(pin.name)
+        return self.classes[pin]
+
+    def session(self, name="ann", opened=None, **role):
+        return Session(self, grant(name, **role), (opened or self.time).to_bytes(8) + next(self._serial).to_bytes(8))
+
+    def call(self, method, /, **arguments):
+        return self.ann.call(method, **arguments)
+
+    def wait(self, ms):
+        self.time += ms
+        self.executor.advance(self.time, self.quota)
+
+    def upgrade(self, cls):
+        self.executor.upgrade(self.pin(cls))
+
+    def snapshot(self):
+        return list(self.executor.freeze())
+
+    def restore(self, parts=None):
+        restorer = Restorer(self.load)
+        for part in parts or self.snapshot():
+            restorer.add(part)
+        self.executor = restorer.finish()
+        self.wait(0)
+
+    def events(self, prefix="", position=1):
+        events, _ = self.executor.events(prefix, position, 0, 1 << 40)
+        return [(event.position, event.topic, msgspec.msgpack.decode(event.data)) for event in events]
+
+
+class Session:
+    def __init__(self, machine, role, session):
+        self.machine = machine
+        self.grant = role
+        self.id = session
+        self.sequence = 0
+
+    def batch(self, *calls, acknowledged=None, keep=()):
+        acknowledged = self.sequence if acknowledged is None else acknowledged
+        self.sequence += 1
+        return Batch(self.id, self.sequence - 1, acknowledged, keep, msgspec.Raw(encode(calls)))
+
+    def submit(self, batch):
+        return self.machine.executor.execute(digest(encode(batch)), self.grant.key, self.grant, batch, 0, 7)
+
+    def run(self, *calls, **options):
+        return answers(self.submit(self.batch(*calls, **options)).results)
+
+    def call(self, method, /, **arguments):
+        answer = self.run(call(method, **arguments))
+        return answer[0] if isinstance(answer, list) else answer
+
+    def outcome(self, session, sequence, index=0):
+        return self.call(".outcome", session=session.id, sequence=sequence, index=index)
