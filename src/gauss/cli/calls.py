@@ -135,7 +135,7 @@ def events(target: Target, prefix: str, revision: int | None, index: int, count:
 @click.argument("id")
 @cluster_options
 def outcome(target: Target, id: str) -> None:
-    """Say what became of the request, or the operators' order, ID. If it has not run, this makes sure that it never does.
+    """Say what became of the request or order ID. If it has not run, this makes sure that it never does.
 
     Ask with the key that sent it. Exits with 3 if the cluster no longer remembers.
     """

@@ -1,0 +1,76 @@
+import json
+import signal
+import subprocess
+import sys
+
+from gauss.runtime.local import GAUSS
+from tests.support.cluster import PATIENCE
+
+
+def test_put_get_incr_list_and_delete(store, key):
+    store.gauss("put", key + "a", "te\x1b[2Jal")
+    assert store.gauss("get", key + "a").stdout == "te\x1b[2Jal\n"
+    assert store.gauss("incr", key + "n", -2).stdout == "-2\n"
+    assert store.gauss("list", key).stdout == f"{key}a\tte\\x1b[2Jal\n{key}n\t-2\n"
+    assert store.json("delete", key + "a")["deleted"]
+    assert [item["value"] for item in store.json("list", key)["items"]] == ["-2"]
+    assert "there is no key" in store.gauss("get", key + "a", status=1).stderr
+
+
+def test_binary_values_pass_through_files_and_pipes_unchanged(store, db, key, tmp_path):
+    value, where = bytes(range(256)) + b"\r\n", ("--cluster", store.folder, "--timeout", str(PATIENCE))
+    (tmp_path / "value").write_bytes(value)
+    store.gauss("put", key + "file", "--file", tmp_path / "value")
+    subprocess.run([*GAUSS, "put", key + "pipe", "-", *where], input=value, check=True)
+    assert db.list(key) == {key + "file": value, key + "pipe": value}
+    assert subprocess.check_output([*GAUSS, "get", key + "pipe", "--raw", *where]) == value
+    assert "over the limit" in store.gauss("put", key, "--file", "/dev/zero", status=1).stderr
+
+
+def test_a_swap_or_a_transaction_that_does_not_go_through_exits_with_one(store, db, key):
+    store.gauss("cas", key, "1", "--absent")
+    store.gauss("cas", key, "2", "--expect", "0", status=1)
+    transaction = {
+        "when": [{"key": key, "value": "1"}],
+        "then": [{"op": "put", "key": key, "base64": "/w=="}],
+        "otherwise": [{"op": "get", "key": key}],
+    }
+    store.gauss("txn", "-", input=json.dumps(transaction))
+    assert store.json("txn", "-", input=json.dumps(transaction), status=1)["items"][0]["base64"] == "/w=="
+    assert "unknown field `than`" in store.gauss("txn", "-", input='{"than": []}', status=1).stderr
+
+
+def test_a_lease_takes_its_keys_along_and_a_watch_shows_it(store, key):
+    lease = store.gauss("lease", "grant", 600).stdout.strip()
+    revision = store.json("put", key, "v", "--lease", lease)["revision"]
+    assert store.json("lease", "renew", lease)["keys"] == 1
+    store.gauss("lease", "revoke", lease)
+    store.gauss("lease", "show", lease, status=1)
+    put, delete = store.gauss("watch", key, "--from", revision, "--count", 2).stdout.splitlines()
+    assert put == f"{revision} put {key} = v" and delete.endswith(f" delete {key}")
+
+
+def test_a_command_runs_under_a_lock_with_its_fence_and_gives_its_status(store, db, key):
+    store.gauss("lock", key, "--", "sh", "-c", '"$@" && exit 7', "sh", *GAUSS, "put", key + "k", "v", status=7)
+    assert db.list(key) == {key + "k": b"v"}
+    assert "fenced" in store.gauss("put", key + "k", "late", "--fence", f"{key}=1", status=1).stderr
+
+
+def test_a_command_is_stopped_when_its_lock_is_lost(store, db, key):
+    sleeper = sys.executable, "-c", "import time; print(flush=True); time.sleep(600)"
+    command = [*GAUSS, "lock", key, "--ttl", "5", "--cluster", store.folder, "--", *sleeper]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as holder:
+        holder.stdout.readline()
+        db.revoke_lease(db.leader(key).lease)
+        assert "was lost" in holder.communicate(timeout=PATIENCE)[1] and holder.returncode == 1
+
+
+def test_a_leader_steps_down_at_once_when_it_is_stopped(store, db, key):
+    command = [*GAUSS, "elect", key, "ann", "--ttl", "600", "--cluster", store.folder]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as leader:
+        try:
+            token = int(leader.stdout.readline())
+            assert [store.json("leader", key)[field] for field in ("value", "revision")] == ["ann", token]
+        finally:
+            leader.send_signal(signal.SIGTERM)
+    assert db.leader(key) is None
