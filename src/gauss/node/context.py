@@ -64,7 +64,6 @@ class Context:
         except Hung:
             executor = self.replica.executor
             self.halt(diagnosis.hung(*(executor.running or (executor.position, "?"))))
-            executor.running = None
         return None
 
     def halt(self, reason: str) -> None:

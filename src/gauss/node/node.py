@@ -27,7 +27,7 @@ class Node:
     @property
     def running(self) -> tuple[int, str] | None:
         """The position and method of the command that is executing."""
-        return self.context.replica.executor.running
+        return None if self.context.halted else self.context.replica.executor.running
 
     @property
     def retired(self) -> str | None:
