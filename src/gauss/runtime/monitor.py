@@ -12,22 +12,44 @@ from typing import cast
 
 from gauss.base.errors import Invalid
 from gauss.net.hub import Hub, serve
+from gauss.runtime.disk import RealDisk
 from gauss.runtime.driver import Driver
 from gauss.wire import Report
 
 _MAX_VISITS = 32
 _MAX_REQUEST_BYTES = 8192
 _VISIT_SECONDS = 5
+_MAX_READY_LAG = 128
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 Sample = tuple[dict[str, str], float]
 
 
+class TimedDisk(RealDisk):
+    """Times the syncs that the node waits for."""
+
+    syncs = 0
+    sync_seconds = 0.0
+    recent_sync_seconds = 0.0
+    """A moving average."""
+
+    def sync(self, name: str) -> None:
+        began = time.monotonic()
+        super().sync(name)
+        took = time.monotonic() - began
+        self.syncs += 1
+        self.sync_seconds += took
+        self.recent_sync_seconds += (took - self.recent_sync_seconds) / min(self.syncs, 64)
+
+
 class Monitor:
-    def __init__(self, name: str, key: bytes, driver: Driver, hub: Hub) -> None:
+    def __init__(self, name: str, key: bytes, driver: Driver, disk: TimedDisk) -> None:
+        self.hub: Hub | None = None
+        """Set once the node runs. Before that, the process is healthy and not ready."""
         self._name = name
         self._key = key
         self._driver = driver
-        self._hub = hub
+        self._disk = disk
         self._started = time.time()
         self._server: asyncio.Server | None = None
         self._visits: dict[asyncio.Transport, asyncio.TimerHandle] = {}
@@ -49,21 +71,41 @@ class Monitor:
             return HTTPStatus.SERVICE_UNAVAILABLE, "stopping\n"
         if path == b"/healthz":
             return HTTPStatus.OK, "ok\n"
+        if self.hub is None:
+            return HTTPStatus.SERVICE_UNAVAILABLE, "it is waiting for cluster.toml\n"
         if path == b"/readyz":
-            problem = unready(self._driver.node.report(), self._key)
+            problem = self._unready(self._driver.node.report())
             return (HTTPStatus.SERVICE_UNAVAILABLE, f"{problem}\n") if problem else (HTTPStatus.OK, "ready\n")
         if path == b"/metrics":
-            return HTTPStatus.OK, "".join(_family(*each) for each in self._metrics(self._driver.node.report()))
+            return HTTPStatus.OK, "".join(_family(*each) for each in self._metrics(self.hub))
         return HTTPStatus.NOT_FOUND, "there are /metrics, /healthz and /readyz\n"
 
-    def _metrics(self, report: Report) -> Iterator[tuple[str, str, float | list[Sample]]]:
+    def _lag(self, report: Report) -> int:
+        head = self._driver.node.context.witness.head(report.control.config)
+        return max(0, (head or 0) - report.header.height)
+
+    def _unready(self, report: Report) -> str:
+        """Why this node is not doing its part, or nothing if it is."""
+        control, key = report.control, self._key
+        if report.halted:
+            return "it has stopped executing; see its log"
+        if key not in control.config.weights and all(key != follower.key for follower in control.access.followers):
+            return "it is neither a validator nor a follower"
+        if not control.config.is_quorum({key, *report.connected}):
+            return "it is not connected to a quorum"
+        if (lag := self._lag(report)) > _MAX_READY_LAG:
+            return f"it is {lag} commits behind"
+        return ""
+
+    def _metrics(self, hub: Hub) -> Iterator[tuple[str, str, float | list[Sample]]]:
+        report = self._driver.node.report()
         driver, config, header, facts = self._driver, report.control.config, report.header, report.facts
         info = {"node": self._name, "version": str(facts["version"]), "engine": config.engine}
         reached = {self._key, *report.connected}
         peers: list[Sample] = [({"peer": m.name}, m.key in reached) for m in config.members if m.key != self._key]
         events: list[Sample] = [({"event": name}, count) for name, count in sorted(driver.node.counters.items())]
         yield "gauss_info", "The node's name, its version and the running engine.", [(info, 1)]
-        yield "gauss_ready", "1 if /readyz says yes.", not unready(report, self._key)
+        yield "gauss_ready", "1 if /readyz says yes.", not self._unready(report)
         yield "gauss_halted", "1 if the node has stopped executing.", bool(report.halted)
         yield "gauss_validator", "1 if the node is a validator.", self._key in config.weights
         yield "gauss_config", "The number of the configuration in force.", config.number
@@ -77,17 +119,20 @@ class Monitor:
         yield "gauss_equivocations", "Proofs held that a validator contradicted itself.", len(report.evidence)
         yield "gauss_commits_total", "Commits applied: the height.", header.height
         yield "gauss_commands_total", "Commands executed: the position.", header.position
+        yield "gauss_lag_commits", "How far this node is behind what f+1 validators have reached.", self._lag(report)
         yield "gauss_last_commit_timestamp_seconds", "The time of the newest commit.", header.time / 1000
         yield "gauss_checkpoint_height", "The height of the newest checkpoint.", report.checkpoint
         yield "gauss_pending_entries", "Entries that wait to be executed.", report.pending
         yield "gauss_state_bytes", "The size of the application's state.", report.state_bytes
         yield "gauss_quota_bytes", "The size at which the state may not grow.", config.quota
-        yield "gauss_connections", "Open connections, of nodes and clients.", self._hub.connections
+        yield "gauss_connections", "Open connections, of nodes and clients.", hub.connections
         yield "gauss_received_messages_total", "Messages received.", driver.received
         yield "gauss_received_bytes_total", "Bytes of messages received.", driver.received_bytes
         yield "gauss_steps_total", "Steps of the node.", driver.watchdog.turns
         yield "gauss_step_seconds_total", "Time spent in steps, disk syncs included.", driver.busy_seconds
         yield "gauss_events_total", "Notable events in the node and its engine.", events
+        yield "gauss_disk_syncs_total", "Syncs that the node waited for.", self._disk.syncs
+        yield "gauss_disk_sync_seconds_total", "Time spent waiting for them.", self._disk.sync_seconds
         if "disk_free" in facts:
             yield "gauss_disk_free_bytes", "Free space on the store's disk.", float(facts["disk_free"])
             yield "gauss_disk_size_bytes", "The size of the store's disk.", float(facts["disk_total"])
@@ -98,18 +143,6 @@ class Monitor:
             yield "process_resident_memory_bytes", "Memory in use.", pages * os.sysconf("SC_PAGE_SIZE")
 
 
-def unready(report: Report, key: bytes) -> str:
-    """Why this node is not doing its part, or nothing if it is."""
-    config = report.control.config
-    if report.halted:
-        return "it has stopped executing; see its log"
-    if key not in config.weights and all(key != follower.key for follower in report.control.access.followers):
-        return "it is neither a validator nor a follower"
-    if not config.is_quorum({key, *report.connected}):
-        return "it is not connected to a quorum"
-    return ""
-
-
 def _family(name: str, meaning: str, samples: float | list[Sample]) -> str:
     """One metric in Prometheus's text format."""
     lines = [f"# HELP {name} {meaning}", f"# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}"]
@@ -117,9 +150,6 @@ def _family(name: str, meaning: str, samples: float | list[Sample]) -> str:
         pairs = ",".join(f'{label}="{text.translate(_ESCAPES)}"' for label, text in labels.items())
         lines.append(f"{name}{{{pairs}}} {+value}" if pairs else f"{name} {+value}")
     return "\n".join(lines) + "\n"
-
-
-_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
 class _Visit(asyncio.Protocol):

@@ -1,0 +1,55 @@
+# Four validators on one machine, each with a volume of its own. See docs/deployment.md.
+name: gauss
+
+x-gauss: &gauss
+  image: gauss
+  pull_policy: never
+  read_only: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+x-validator: &validator
+  <<: *gauss
+  # A removed validator exits with 0, and stays down.
+  restart: on-failure
+  stop_grace_period: 30s
+  depends_on:
+    found: {condition: service_completed_successfully}
+  healthcheck:
+    test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:7200/readyz')"]
+    interval: 15s
+    start_period: 1m
+
+services:
+  # Makes the keys and the genesis the first time, and does nothing after that.
+  found:
+    <<: *gauss
+    network_mode: none
+    entrypoint: [sh, -ec]
+    command:
+      - |
+        for name in v1 v2 v3 v4; do
+          [ -e $$name/card.toml ] || gauss home $$name --name $$name --address $$name:7100 --metrics '[::]:7200'
+        done
+        [ -e cluster/admin.key ] || gauss keygen cluster/admin.key --role operator
+        [ -e cluster/client.key ] || gauss keygen cluster/client.key
+        [ -e cluster/cluster.toml ] || gauss found cluster v1 v2 v3 v4 cluster/*.card.toml
+        for name in v1 v2 v3 v4; do
+          [ -e $$name/cluster.toml ] || cp cluster/cluster.toml $$name/
+        done
+    volumes: ["cluster:/data/cluster", "v1:/data/v1", "v2:/data/v2", "v3:/data/v3", "v4:/data/v4"]
+
+  v1: {<<: *validator, command: [node, v1], volumes: ["v1:/data/v1"]}
+  v2: {<<: *validator, command: [node, v2], volumes: ["v2:/data/v2"]}
+  v3: {<<: *validator, command: [node, v3], volumes: ["v3:/data/v3"]}
+  v4: {<<: *validator, command: [node, v4], volumes: ["v4:/data/v4"]}
+
+  # docker compose run --rm cli status
+  cli:
+    <<: *gauss
+    profiles: [cli]
+    command: [status]
+    environment: {GAUSS_CLUSTER: /data/cluster}
+    volumes: ["cluster:/data/cluster"]
+
+volumes: {cluster: {}, v1: {}, v2: {}, v3: {}, v4: {}}

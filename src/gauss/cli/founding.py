@@ -1,0 +1,154 @@
+"""`gauss found` and `gauss adopt`: founding a cluster among parties who exchange only public files."""
+
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from gauss.base.crypto import ED25519
+from gauss.base.errors import Invalid, MissingCode
+from gauss.cli.create import app_option, describe_rules, rule_options
+from gauss.cli.options import PATH, json_option
+from gauss.cli.output import print_json, say, warn
+from gauss.engine import Engine, check_configuration, find_engine
+from gauss.folders import code
+from gauss.folders.cluster import CLUSTER_FILE, read_genesis, render_genesis
+from gauss.folders.configure import make_configuration, weigh
+from gauss.folders.files import write_new
+from gauss.folders.home import Home
+from gauss.folders.keys import read_card
+from gauss.model.access import Access, Grant, Operator
+from gauss.model.genesis import Genesis
+
+
+@click.command()
+@click.argument("folder", type=PATH, metavar="DIR")
+@click.argument("paths", type=PATH, metavar="CARD...", nargs=-1, required=True)
+@click.option("--approvals", type=click.IntRange(1), metavar="K", help="Operators who must sign. Default: a majority.")
+@rule_options
+@app_option
+@json_option
+def found(
+    folder: Path,
+    paths: tuple[Path, ...],
+    approvals: int | None,
+    engine: str,
+    faults: int | None,
+    quorum: int | None,
+    weights: tuple[tuple[str, int], ...],
+    settings: tuple[tuple[str, int], ...],
+    quota: int,
+    app: str | None,
+    as_json: bool,
+) -> None:
+    """Combine public cards into DIR/cluster.toml. Nodes' cards become validators; the rest, operators and clients.
+
+    No private key is needed, so whoever does this need not be trusted: each party checks the result with `gauss adopt`.
+    """
+    cards = sorted(map(read_card, paths), key=lambda card: card.name)
+    nodes, operators, clients = ([c for c in cards if c.role == role] for role in ("node", "operator", "client"))
+    if not operators:
+        raise Invalid("no operator's card is among these; `gauss keygen FILE --role operator` makes one")
+    if _needs_set_up(find_engine(engine)):
+        raise Invalid(
+            f"{engine} needs a set-up with every validator's private key; "
+            f"found on simplex, then run `gauss reconfigure --engine {engine}`"
+        )
+    source = code.find_source(app)
+    config = make_configuration(
+        weigh(nodes, dict(weights)),
+        engine,
+        source.pin,
+        faults=faults,
+        quorum=quorum,
+        settings=dict(settings),
+        quota=quota,
+    )
+    access = Access(
+        operators=tuple(Operator(card.name, card.public) for card in operators),
+        approvals=approvals or len(operators) // 2 + 1,
+        clients=tuple(Grant(card.name, card.public) for card in clients),
+    )
+    access.check(ED25519)
+    genesis = Genesis(config, (), access)
+    folder.mkdir(parents=True, exist_ok=True)
+    write_new(folder / CLUSTER_FILE, render_genesis(genesis))
+    code.install(source, folder)
+    _show(genesis, as_json)
+    if not as_json:
+        say(f"Send {folder / CLUSTER_FILE} to every party. Each reads it with `gauss adopt`.")
+
+
+@click.command()
+@click.argument("file", type=PATH, metavar="CLUSTER.TOML")
+@click.argument("path", type=PATH, metavar="[HOME]", required=False)
+@click.option("--id", "agreed", metavar="HASH", help="The cluster's id, as the other parties have confirmed it to you.")
+@json_option
+def adopt(file: Path, path: Path | None, agreed: str | None, as_json: bool) -> None:
+    """Show what a cluster.toml says, with its id. Given a HOME and the agreed --id, tie that home to it for good.
+
+    Compare the id with the other parties first, by a channel that the sender of the file does not control.
+    """
+    genesis = read_genesis(file)
+    cluster, config = genesis.digest().hex(), genesis.config
+    check_configuration(find_engine(config.engine), config, ED25519)
+    genesis.access.check(ED25519)
+    if agreed is not None and agreed.strip().lower() != cluster:
+        raise Invalid(f"{file} has the id {cluster}, which is not the one given; find out who has another file")
+    if path is None:
+        _show(genesis, as_json)
+        if not as_json:
+            say(f"If all parties see this id: gauss adopt {shlex.quote(str(file))} HOME --id {cluster}")
+        return
+    if agreed is None:
+        raise click.UsageError(f"--id is needed with a home; `gauss adopt {file}` shows the id to compare")
+    home = Home.at(path)
+    card = home.card()
+    listed = next((member for member in config.members if member.key == card.public), None)
+    if listed and listed != card.member(listed.weight):
+        raise Invalid(f"{file} lists this home's key with details that differ from {home.card_file}; do not adopt it")
+    try:
+        code.stored_source(home.path, config.app)
+    except MissingCode as error:
+        if listed:
+            raise
+        warn(str(error))
+    home.adopt(genesis)
+    if as_json:
+        print_json({"cluster": cluster, "home": str(path), "founder": listed is not None})
+    elif listed:
+        say(f"{card.name} is a founding validator of cluster {cluster[:12]}. Start it with `gauss node`.")
+    else:
+        say(f"{card.name} is NOT among the founders of cluster {cluster[:12]}. Its node will wait to be added.")
+
+
+def _needs_set_up(engine: type[Engine]) -> bool:
+    return any("set_up" in vars(kind) for kind in engine.__mro__ if kind is not Engine)
+
+
+def _show(genesis: Genesis, as_json: bool) -> None:
+    if as_json:
+        print_json({"cluster": genesis.digest().hex(), "summary": list(_describe(genesis))})
+        return
+    for line in _describe(genesis):
+        say(line)
+
+
+def _describe(genesis: Genesis) -> Iterator[str]:
+    """Everything that a party agrees to by accepting the id."""
+    config, access = genesis.config, genesis.access
+    yield f"id         {genesis.digest().hex()}"
+    yield f"engine     {describe_rules(config)}"
+    yield from (f"setting    {name} = {value}" for name, value in config.settings)
+    yield f"app        {config.app.name} at version {config.app.version}, with a quota of {config.quota} bytes"
+    if origin := genesis.origin:
+        yield f"restored   from cluster {origin.cluster.hex()} at height {origin.height}"
+    for member in sorted(config.members, key=lambda member: member.name):
+        yield f"validator  {member.key.hex()} {member.name} at {member.address}, weight {member.weight}"
+    yield from (f"follower   {each.key.hex()} {each.name} at {each.address}" for each in access.followers)
+    yield from (f"operator   {each.key.hex()} {each.name}" for each in access.operators)
+    yield f"approvals  {access.approvals} of {len(access.operators)} operators must sign each change"
+    for each in access.clients:
+        limited = "".join(f", only {what}" for what in (list(each.prefixes), list(each.methods)) if what)
+        yield f"client     {each.key.hex()} {each.name} may {'read and write' if each.write else 'read'}{limited}"

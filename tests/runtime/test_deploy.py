@@ -1,0 +1,69 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gauss.folders.cluster import read_genesis
+from gauss.folders.home import Home, homes_in
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+SCRIPTS = Path(sys.executable).parent
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def run_twice(script, folder, **environment):
+    """As a container would on its first start and on a later one."""
+    for _ in range(2):
+        run("sh", "-ec", script, cwd=folder, env={"PATH": f"{SCRIPTS}:{os.defpath}", **environment})
+
+
+def documents(path):
+    return list(pytest.importorskip("yaml", reason="PyYAML is not installed").safe_load_all(path.read_text()))
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd-analyze is not installed")
+def test_systemd_accepts_the_unit(tmp_path):
+    unit = (DEPLOY / "systemd" / "gauss@.service").read_text().replace("/opt/gauss/bin", str(SCRIPTS))
+    (tmp_path / "gauss@v1.service").write_text(unit)
+    assert "gauss@" not in run("systemd-analyze", "verify", tmp_path / "gauss@v1.service").stderr
+
+
+def test_compose_accepts_its_file():
+    for compose in (["docker", "compose"], ["docker-compose"]):
+        if shutil.which(compose[0]) and subprocess.run([*compose, "version"], capture_output=True).returncode == 0:
+            assert "v4" in run(*compose, "-f", DEPLOY / "docker" / "compose.yaml", "config", "--services").stdout
+            return
+    pytest.skip("Docker Compose is not installed")
+
+
+def test_the_script_in_the_compose_file_founds_a_cluster_once(tmp_path):
+    [compose] = documents(DEPLOY / "docker" / "compose.yaml")
+    for volume in compose["volumes"]:
+        (tmp_path / volume).mkdir()
+    run_twice(compose["services"]["found"]["command"][0].replace("$$", "$"), tmp_path)
+    genesis = read_genesis(tmp_path / "cluster")
+    assert {member.address for member in genesis.config.members} == {f"v{n}:7100" for n in range(1, 5)}
+    assert [home.genesis() for home in homes_in(tmp_path)] == [genesis] * 4
+
+
+def test_the_manifests_match_the_kubernetes_schemas():
+    validator = pytest.importorskip("kubernetes_validate", reason="kubernetes-validate is not installed")
+    for manifest in documents(DEPLOY / "kubernetes" / "gauss.yaml"):
+        validator.validate(manifest, validator.utils.latest_version(), strict=True)
+
+
+def test_a_pod_makes_its_home_once_and_serves_on_its_declared_ports(tmp_path):
+    pod = documents(DEPLOY / "kubernetes" / "gauss.yaml")[-1]["spec"]["template"]["spec"]
+    run_twice(pod["initContainers"][0]["command"][-1], tmp_path, POD="gauss-0", NAMESPACE="prod")
+    home = Home.at(tmp_path / "home")
+    assert home.card().address == "gauss-0.gauss.prod.svc:7100"
+    declared = [f"[::]:{port['containerPort']}" for port in pod["containers"][0]["ports"]]
+    assert [home.settings().listen, home.settings().metrics] == declared
