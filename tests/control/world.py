@@ -1,6 +1,5 @@
 """A genesis, keys and entry makers for tests that step the control layer by hand."""
 
-import msgspec
 from msgspec.structs import replace
 
 from gauss.base.codec import encode
@@ -58,7 +57,7 @@ def control(author, body):
 
 
 def tx(number):
-    return seal(NOTARY, signer("client"), BATCH, encode(Batch(bytes(16), number, 0, (), msgspec.Raw(encode([])))))
+    return seal(NOTARY, signer("client"), BATCH, encode(Batch(bytes(16), number, 0, (), encode([]))))
 
 
 def order(label, action, base=GENESIS, deadline=NOW + 1000, by=("admin",)):

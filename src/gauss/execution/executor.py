@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import msgspec
 from blake3 import blake3
 from msgspec import Raw
 from msgspec.structs import astuple
@@ -45,7 +44,7 @@ _MAX_NOTES = 128
 # What is left for values and messages when every call of a full batch has a failure.
 _ROOM = limits.MAX_RESULT_BYTES - 16 * limits.MAX_BATCH_CALLS
 
-_decode_calls: Callable[[bytes | Raw], list[Call]] = decode_calls
+_decode_calls: Callable[[bytes | memoryview], list[Call]] = decode_calls
 _decode_request = decoder(builtin.Request)
 
 
@@ -404,7 +403,7 @@ class Restorer:
         return executor
 
 
-def _open(calls: msgspec.Raw) -> list[Call]:
+def _open(calls: memoryview) -> list[Call]:
     try:
         return _decode_calls(calls)
     except Malformed:

@@ -28,8 +28,8 @@ class Batch(Record, frozen=True):
     """The client has the results of all batches below this number."""
     keep: Annotated[tuple[Count, ...], msgspec.Meta(max_length=limits.SESSION_WINDOW)]
     """Batches, newly acknowledged, with a call that timed out: their results stay for `outcome`."""
-    calls: msgspec.Raw
-    """A list of `Call`, which only the executor opens."""
+    calls: memoryview
+    """An encoded list of `Call`, which only the executor opens. Whether a batch decodes never depends on it."""
 
 
 class Fault(enum.IntEnum):

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from random import Random
 from typing import TYPE_CHECKING
 
-from msgspec import Raw
 
 from gauss import wire
 from gauss.base.codec import encode
@@ -59,7 +58,7 @@ class Rogue:
         """What only validators or operators may say, a batch that does not decode, and what nobody says."""
         notary, attempt = self._cluster.notary, self._cluster.ledger.state.attempt
         claims = (Ready(attempt.config.attempt if attempt else bytes(16)), Approved(b"\x90", ()))
-        body = encode(Batch(self._session(), 0, 0, (), Raw(b"\x01")))
+        body = encode(Batch(self._session(), 0, 0, (), memoryview(b"\x01")))
         self._send([seal(notary, self._signer, BATCH, body)])
         self._send([seal(notary, self._signer, CONTROL, encode(claim)) for claim in claims])
         for connection in self.port.ends:
@@ -79,7 +78,7 @@ class Rogue:
 
     def _batch(self, session: bytes, sequence: int, size: int = 8) -> bytes:
         calls = encode([("put", {"key": "rogue", "value": self._random.randbytes(size)}, None)])
-        return seal(self._cluster.notary, self._signer, BATCH, encode(Batch(session, sequence, 0, (), Raw(calls))))
+        return seal(self._cluster.notary, self._signer, BATCH, encode(Batch(session, sequence, 0, (), memoryview(calls))))
 
     def _send(self, entries: Sequence[bytes], connections: Sequence[int] | None = None) -> None:
         for connection in self.port.ends if connections is None else connections:

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from math import inf
 from random import Random
 
-from msgspec import Raw
-
 from gauss.base import limits
 from gauss.base.codec import encode
 from gauss.base.crypto import Signer, digest
@@ -217,7 +215,7 @@ class Batcher:
             return None
         keep = tuple(sorted(number for number in session.keep if number < acknowledged)) if session.keep else ()
         calls = b"".join([b"\xdc", len(requests).to_bytes(2, "big"), *[request.data for request in requests]])
-        body = encode(Batch(session.id, session.sequence, acknowledged, keep, Raw(calls)))
+        body = encode(Batch(session.id, session.sequence, acknowledged, keep, memoryview(calls)))
         entry = seal(self._chain.notary, self._signer, BATCH, body)
         flight = Flight(digest(entry), session, session.sequence, requests, entry)
         self._open_bytes += len(entry)
