@@ -194,8 +194,8 @@ class Admin:
         view = self.view()
         if view.control.config == config and view.app != config.app:
             raise GaussError(
-                f"configuration {config.number} is in force, but the migration to {version(config.app)} failed: "
-                f"{view.upgrade_error}. {version(view.app)} goes on with its state whole; mend the code and try again"
+                f"configuration {config.number} is in force, but {view.upgrade_error}. "
+                f"{version(view.app)} goes on with its state whole; mend the code and try again"
             )
 
     def _draft(self, base: Configuration, action: EpochChange | Abort | Amend, view: View, deadline: float) -> Plan:

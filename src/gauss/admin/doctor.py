@@ -71,7 +71,7 @@ def examine_cluster(survey: Survey, cluster: bytes, asked: float, answered: floa
     for name, why in status["change"]["waiting_for"].items() if status["change"] else ():
         health.append(Finding("warning", "nodes", f"a change is waiting for {name}: {why}"))
     if status["upgrade_error"]:
-        health.append(Finding("warning", "nodes", f"the last migration failed: {status['upgrade_error']}"))
+        health.append(Finding("warning", "nodes", status["upgrade_error"]))
     if (size := max(node["state_bytes"] for node in live.values())) > 0.9 * status["quota"]:
         text = f"the state has {size} of its {status['quota']} bytes; delete data, or `gauss reconfigure --quota`"
         health.append(Finding("warning", "nodes", text))

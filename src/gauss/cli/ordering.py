@@ -119,5 +119,19 @@ def settle(
         print_json(document(plans) | outcome)
 
 
+def order_outcome(target: Target, order: bytes) -> None:
+    """`gauss outcome` for an operator's order. Exits with 3 while it is not settled."""
+    with admin_for(target) as admin:
+        verdict = admin.verdict(order, target.timeout)
+    status = verdict.status if verdict else "unknown"
+    reason = verdict.reason if verdict else "the cluster has not seen this order, or no longer remembers it"
+    if target.json:
+        print_json({"id": order.hex(), "status": status, "reason": reason})
+    else:
+        say(f"{status}: {reason}" if reason else status)
+    if status in ("unknown", "preparing", "switching"):
+        raise SystemExit(3)
+
+
 def _aside(line: str) -> None:
     click.echo(printable(line), err=True)

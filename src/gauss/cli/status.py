@@ -91,7 +91,7 @@ def _notes(found: dict[str, Any]) -> Iterator[str]:
         if node.get("halted"):
             yield f"{name} has halted: {node['halted']}"
     if found["upgrade_error"]:
-        yield f"The last upgrade's migration failed, so {found['app']} still runs: {found['upgrade_error']}"
+        yield f"The earlier application still runs, because {found['upgrade_error']}"
     for evidence in found["evidence"]:
         yield (
             f"{evidence['against']} has signed conflicting statements, which are held by "
