@@ -58,6 +58,7 @@ class Parts:
         access = state.access if operator else replace(state.access, clients=())
         attempt = state.attempt and replace(state.attempt, setup=())
         fetching = "fetching a checkpoint" if self.catchup.transferring else ""
+        spurned = context.chain.newest.vouches(self.reception.spurned_by)
         current = self.instances.current
         return wire.Report(
             id=request,
@@ -72,7 +73,8 @@ class Parts:
             connected=tuple(key for key in context.roster.insiders if self.context.outbox.connected(key)),
             time=context.world.time(),
             halted=context.halted,
-            obstacle=self.catchup.obstacle
+            obstacle=("the validators no longer count it as a joiner or a follower" if spurned else "")
+            or self.catchup.obstacle
             or fetching
             or replica.lacks
             or self.context.obstacle

@@ -25,6 +25,8 @@ class Reception:
         self._announce_at = inf
         self._strangers: dict[int, Connection] = {}
         self._insiders: frozenset[bytes] = frozenset()
+        self.spurned_by: set[bytes] = set()
+        """Those who do not know this joiner or follower. They will dial it if that changes, so it leaves them alone."""
         self.due = inf
 
     def opened(self, connection: Connection) -> None:
@@ -43,8 +45,10 @@ class Reception:
     def review(self) -> None:
         """Call when the roster has changed."""
         context, roster = self._context, self._context.roster
-        context.world.network.dial(roster.addresses())
         told, self._told = self._told, (context.chain.newest.number, roster.hints)
+        if told != self._told:
+            self.spurned_by.clear()
+        self._dial()
         linked, self._linked = self._linked, roster.state.linked
         known, self._insiders = self._insiders, frozenset(roster.insiders)
         links = self.links(context.chain.newest.number - 1)
@@ -61,7 +65,13 @@ class Reception:
             if connection.is_node and linked != self._linked:
                 self._outbox.reply(connection.id, wire.Frontier(context.history.height, self._linked))
             if connection.is_node and not roster.knows(connection.key):
-                self._outbox.close(connection)
+                self._turn_away(connection)
+
+    def on_standing(self, peer: bytes, welcome: bool) -> None:
+        """A node that is dropped is cut off from the log that would tell it so. This is how it finds out."""
+        if welcome == (peer in self.spurned_by) and self._context.roster.guest:
+            self.spurned_by ^= {peer}
+            self._dial()
 
     def links(self, after: int) -> wire.Links:
         context = self._context
@@ -85,8 +95,15 @@ class Reception:
             self.announce()
         for connection in list(self._strangers.values()):
             if now >= connection.opened + _STRANGER_LAPSE:
-                self._outbox.close(self._strangers.pop(connection.id))
+                self._turn_away(self._strangers.pop(connection.id))
         self.due = min(self._announce_at, now + 1 if self._strangers else inf)
+
+    def _dial(self) -> None:
+        addresses = self._context.roster.addresses()
+        self._context.world.network.dial({key: addresses[key] for key in addresses if key not in self.spurned_by})
+
+    def _turn_away(self, connection: Connection) -> None:
+        self._refuse(connection, wire.Reason.DENIED, "this key is not a validator's, a joiner's or a follower's")
 
     def _latest(self, first: int) -> wire.Vouch | None:
         history = self._context.history

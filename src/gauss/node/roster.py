@@ -32,6 +32,8 @@ class Roster:
         self.following = any(follower.key == me for follower in access.followers)
         self.leaves_at = _removed_in(me, chain)
         """The first configuration in the chain that no longer has this node, if there is one."""
+        self.guest = not self.member and not self._named and self.leaves_at is None
+        """A spare, a joiner or a follower."""
         self.hints = located(*config.members, *coming, *newest)
         self.validators = tuple({m.key: None for m in (*config.members, *leaving, *newest) if m.key != me})
         """Those whose word on the history can count."""

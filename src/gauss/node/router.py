@@ -46,6 +46,8 @@ class Router:
                     self._parts.succession.on_endorse(peer, message)
                 case wire.Frontier():
                     self._on_frontier(peer, message)
+                case wire.Refused(about=b"", reason=wire.Reason.DENIED):
+                    self._parts.reception.on_standing(peer, welcome=False)
         match message:
             case wire.Links():
                 self._parts.succession.on_links(connection.id, message)
@@ -113,6 +115,7 @@ class Router:
     def _on_frontier(self, peer: bytes, frontier: wire.Frontier) -> None:
         self._context.witness.reached(peer, frontier.height)
         self._parts.catchup.heard(self._now())
+        self._parts.reception.on_standing(peer, welcome=True)
         self._parts.succession.on_frontier(peer, frontier)
         self._parts.check_release()
         if frontier.fresh:
