@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench soak clean
+
+demo: .venv/installed
+	$(BIN)/gauss demo
+
+test: .venv/developing
+	$(BIN)/pytest -n 2 --dist worksteal
+
+lint: .venv/developing
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed
+	$(BIN)/pip install --quiet pysyncobj
+	$(BIN)/python benchmarks/compare.py
+
+soak: .venv/installed
+	$(BIN)/gauss sim --seeds 20000
+	$(BIN)/gauss chaos --seconds 3600
+
+clean:
+	rm -rf .venv build dist
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	touch $@
+
+.venv/developing: .venv/installed
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	touch $@

@@ -1,0 +1,109 @@
+"""Gauss, etcd and PySyncObj on the same work, in turns, each on a fresh cluster. Prints Markdown tables."""
+
+import importlib.util
+import sys
+from collections import defaultdict
+from statistics import median
+
+import click
+import peers
+
+from gauss.bench import changes
+from gauss.bench.load import measure
+from gauss.bench.rig import rig
+from gauss.bench.suites import OTHER_CALLS, WRITES
+
+ENGINES = ("simplex", "dag", "raft")
+LOADS = WRITES | {name: OTHER_CALLS[name] for name in ("reads", "transactions")}
+
+
+def spread(values):
+    def short(value):
+        return f"{value / 1000:.1f}k" if value >= 5000 else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+    if len(values) < 2:
+        return "".join(map(short, values))
+    return f"{short(median(values))} ({short(min(values))}–{short(max(values))})"
+
+
+def table(title, samples, systems, ratios=True):
+    """Cells are median (least–most). The ratio is Gauss's median over etcd's."""
+    print(f"\n| {title} | {' | '.join(systems)} |\n|{'---|' * (len(systems) + 1)}")
+    for work, row in samples.items():
+        cells = []
+        for system in systems:
+            cell = spread(row[system])
+            if ratios and system in ENGINES and row[system] and row["etcd"]:
+                cell += f", **{median(row[system]) / median(row['etcd']):.2g}×**"
+            cells.append(cell)
+        print(f"| {work} | {' | '.join(cells)} |", flush=True)
+
+
+def samples():
+    return defaultdict(lambda: defaultdict(list))
+
+
+def run(system, load, seconds):
+    """The rates, and the largest member's peak memory."""
+    if system == "etcd":
+        with peers.etcd() as cluster:
+            return cluster.measure(load, seconds), cluster.peak_memory()
+    if system == "PySyncObj":
+        return peers.pysyncobj(load, seconds), None
+    with rig(system) as cluster:
+        return measure(cluster.folder, load, seconds), cluster.memory("VmHWM")
+
+
+def loads(systems, works, repeats, seconds):
+    rate, latency, generator, peak = samples(), samples(), samples(), samples()
+    for turn in range(repeats):
+        for work in works:
+            load = LOADS[work]
+            for system in systems:
+                if system == "PySyncObj" and (load.clients > 1 or load.work not in ("put", "bulk")):
+                    continue
+                rates, memory = run(system, load, seconds)
+                print(f"{turn + 1}/{repeats} {work}, {system}: {rates.rate:,.0f}/s", file=sys.stderr)
+                rate[work][system].append(rates.rate)
+                latency[work][system].append(rates.median * 1000)
+                generator[work][system].append(rates.generator)
+                peak[work][system] += [memory] if memory else []
+    table("A second", rate, systems)
+    table("Median latency, ms", latency, systems)
+    table("Generator, cores", generator, systems, ratios=False)
+    table("Peak memory, MiB", peak, [system for system in systems if system != "PySyncObj"], ratios=False)
+
+
+def pauses(systems, repeats):
+    pause, calm = samples(), samples()
+    for engine in [system for system in systems if system in ENGINES]:
+        other = "raft" if engine == "simplex" else "simplex"
+        for figure in (*changes.membership(engine, 5), *changes.swaps(engine, other, 5), *changes.failures(engine)):
+            if figure.measure != "ratio":
+                (pause if figure.measure == "pause" else calm)[figure.work][engine].append(figure.value)
+    for _ in range(repeats if "etcd" in systems else 0):
+        with peers.etcd() as cluster:
+            for work, seconds in cluster.pauses().items():
+                pause[{"add one": "add one, handover"}.get(work, work)]["etcd"].append(seconds * 1000)
+    table("Longest pause, ms", pause, [system for system in systems if system != "PySyncObj"])
+    table("Longest calm pause, ms", calm, [system for system in systems if system in ENGINES], ratios=False)
+
+
+@click.command()
+@click.option("--system", "systems", multiple=True, type=click.Choice([*ENGINES, "etcd", "PySyncObj"]))
+@click.option("--work", "works", multiple=True, type=click.Choice([*LOADS, "pauses"]))
+@click.option("--repeats", default=3, show_default=True)
+@click.option("--seconds", default=3.0, show_default=True)
+def main(systems, works, repeats, seconds):
+    installed = {"etcd": peers.etcd_generator(), "PySyncObj": importlib.util.find_spec("pysyncobj")}
+    for peer in [peer for peer, found in installed.items() if not found]:
+        print(f"{peer} is left out, since it is not installed; see docs/performance.md", file=sys.stderr)
+    systems = [system for system in systems or (*ENGINES, *installed) if installed.get(system, True)]
+    if chosen := [work for work in works or LOADS if work != "pauses"]:
+        loads(systems, chosen, repeats, seconds)
+    if not works or "pauses" in works:
+        pauses(systems, repeats)
+
+
+if __name__ == "__main__":
+    main()
