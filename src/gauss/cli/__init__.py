@@ -52,6 +52,10 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
         "operators": ("access:operators", "Change the operators, or how many must sign."),
         "followers": ("access:followers", "Add or remove read-only followers."),
         "move": ("access:move", "Change a validator's address."),
+        "log": ("archive:log", "Print the outer log, or the inner one."),
+        "backup": ("archive:backup", "Save the state, with its proof, in one file."),
+        "restore": ("archive:restore", "Make a new cluster from a backup."),
+        "audit": ("archive:audit", "Verify the history and run it again."),
         "plan": ("plan:plan", "Read, sign or apply a change that several operators must approve."),
     },
     "Try it": {

@@ -1,0 +1,248 @@
+"""The backup file: a preamble, length-prefixed frames, and the hash of all that.
+
+The frames are a `_Front`, the application's sources, the checkpoint's parts, each step followed by its entries, and
+the `_Proof`. Signatures show that it is the cluster's history. The hash also covers what they do not.
+"""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, TypeVar
+
+from blake3 import blake3
+
+from gauss.admin.archive.history import Attestation, BadHeight, Checkpoint, History
+from gauss.base import limits
+from gauss.base.codec import Count, Record, decoder, encode
+from gauss.base.crypto import ED25519, Notary
+from gauss.base.errors import Invalid, Malformed, MissingCode, Unverified
+from gauss.folders.code import Source, _version
+from gauss.folders.files import sync_folder
+from gauss.kv import STORE_PIN
+from gauss.model.chain import Chain
+from gauss.model.checkpoints import Certificate
+from gauss.model.configuration import AppPin
+from gauss.model.genesis import Genesis
+from gauss.model.history import Header, Link, Step
+from gauss.storage import formats
+
+T = TypeVar("T")
+
+MAGIC = b"GAUSSBAK"
+_MAX_FRAME_BYTES = 128 * limits.MIB
+
+
+class _Front(Record, frozen=True, tag=1):
+    genesis: Genesis
+    links: tuple[Link, ...]
+    manifest: bytes | None
+    certificate: Certificate | None
+    sources: Count
+
+
+class _Source(Record, frozen=True, tag=2):
+    pin: AppPin
+    files: dict[str, bytes]
+
+    def checked(self) -> Source:
+        # The names become paths when the source is installed.
+        plain = all(part and part[0] != "." and "\0" not in part for name in self.files for part in name.split("/"))
+        if not plain or _version(self.files) != self.pin.version:
+            raise Unverified(f"its source of {self.pin.name[:80]!r} is not the one that is pinned")
+        return Source(self.pin, self.files)
+
+
+class _Data(Record, frozen=True, tag=3):
+    """A part or an entry."""
+
+    data: bytes
+
+
+class _Step(Record, frozen=True, tag=4):
+    step: Step
+
+
+class _Proof(Record, frozen=True, tag=5):
+    attestations: tuple[Attestation, ...]
+
+
+_decode = decoder(_Front | _Source | _Data | _Step | _Proof)
+
+
+def write_backup(path: Path, history: History) -> int:
+    """Write it whole, or leave nothing. Returns its size."""
+    with _new_file(path) as file:
+        hasher = blake3()
+        for chunk in _chunks(history):
+            hasher.update(chunk)
+            file.write(chunk)
+        file.write(hasher.digest())
+        return file.tell()
+
+
+def check_unused(path: Path) -> None:
+    if os.path.lexists(path):
+        raise Invalid(f"{path} exists already and is never overwritten; choose another path")
+    if not path.parent.is_dir():
+        raise Invalid(f"there is no folder {path.parent}; make it first")
+
+
+@contextmanager
+def _new_file(path: Path) -> Iterator[IO[bytes]]:
+    check_unused(path)
+    draft = path.with_name(f".gauss-backup-{os.urandom(6).hex()}")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.link(draft, path)  # Unlike a rename, this never replaces.
+    except OSError as error:
+        raise Invalid(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        draft.unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
+def _chunks(history: History) -> Iterator[bytes]:
+    yield formats.preamble(MAGIC)
+    for frame in _frames(history):
+        data = encode(frame)
+        yield len(data).to_bytes(4, "little")
+        yield data
+
+
+def _frames(history: History) -> Iterator[Record]:
+    history.begin_at_state(oldest=False)
+    checkpoint, sources = history.checkpoint, list(_sources(history))
+    manifest, certificate = (checkpoint.data, checkpoint.certificate) if checkpoint else (None, None)
+    yield _Front(history.genesis, tuple(history.chain.links), manifest, certificate, len(sources))
+    yield from (_Source(source.pin, dict(source.files)) for source in sources)
+    yield from map(_Data, history.parts())
+    for step, entries in history.steps():
+        yield _Step(step)
+        yield from map(_Data, entries)
+    yield _Proof(history.proof())
+
+
+def _sources(history: History) -> Iterator[Source]:
+    """Those of the configurations that it covers. An earlier one, if at hand, may still run after a failed upgrade."""
+    chain = history.chain
+    pins = [chain.config(number).app for number in range(chain.newest.number + 1)]
+    needed = pins[history.last.config if history.last else 0 :]
+    for pin in dict.fromkeys(pins):
+        try:
+            if (source := history.source(pin)).files:
+                yield source
+        except MissingCode:
+            if pin in needed:
+                raise
+
+
+@contextmanager
+def backup_history(path: Path, cluster: Genesis | None = None) -> Iterator["BackupHistory"]:
+    """All of it is verified first, so that none of its code runs before that. `cluster` is whose it must be."""
+    with path.open("rb") as file:
+        try:
+            whole = BackupHistory(file, path)
+            if cluster is not None and whole.genesis != cluster:
+                raise Invalid(
+                    f"{path} is a backup of cluster {whole.genesis.digest().hex()[:12]}, "
+                    f"not of {cluster.digest().hex()[:12]}"
+                )
+            whole.verify()
+        except (Unverified, Malformed) as error:
+            raise Unverified(f"{path} is damaged or forged: {error}; use another copy") from error
+        file.seek(0)
+        history = BackupHistory(file, path)
+        history.head = whole.last.height if whole.last else 0
+        yield history
+
+
+class BackupHistory(History):
+    def __init__(self, file: IO[bytes], path: Path) -> None:
+        self._file, self._hasher, self._path = file, blake3(), path
+        preamble = file.read(formats.PREAMBLE_BYTES)
+        if not formats.recognise(preamble, MAGIC, str(path)):
+            raise Invalid(f"{path} is not a backup, or its first bytes are damaged; `gauss backup` makes one")
+        self._hasher.update(preamble)
+        front = self._expect(_Front)
+        chain = Chain(Notary(ED25519, front.genesis.digest()), front.genesis.config)
+        if not all(map(chain.extend, front.links)):
+            raise Unverified("its links are out of order")
+        self._start: Checkpoint | None = None
+        if front.manifest is not None:
+            self._start = Checkpoint(front.genesis, chain, front.manifest, front.certificate)
+        elif front.genesis.origin:
+            raise Unverified("it lacks the state that its cluster began with")
+        floor = self._start.height if self._start else 0
+        super().__init__(front.genesis, chain, floor, floor)
+        self.access = self._start.manifest.control.access if self._start else self.access
+        self._unread_parts = len(self._start.manifest.parts) if self._start else 0
+        self._attested: tuple[Attestation, ...] = ()
+        self._sources = {STORE_PIN: Source(STORE_PIN, {})}
+        for _ in range(front.sources):
+            frame = self._expect(_Source)
+            self._sources[frame.pin] = frame.checked()
+
+    def verify(self) -> None:
+        self.begin_at_state(oldest=True)
+        for _ in self.parts():
+            pass
+        for _ in self.steps():
+            pass
+        self.proof()
+
+    def source(self, pin: AppPin) -> Source:
+        if pin not in self._sources:
+            raise MissingCode(f"neither {self._path} nor this Gauss has {pin.name} at version {pin.version[:12]}")
+        return self._sources[pin]
+
+    def _choose(self, oldest: bool) -> Checkpoint | None:
+        return self._start
+
+    def _parts(self, checkpoint: Checkpoint) -> Iterator[bytes]:
+        while self._unread_parts:
+            self._unread_parts -= 1
+            yield self._expect(_Data).data
+
+    def _steps(self) -> Iterator[tuple[Step, list[bytes]]]:
+        for _ in self._parts(self._start) if self._start else ():
+            pass
+        height = self.floor
+        while True:
+            height += 1
+            try:
+                if isinstance(frame := self._frame(), _Proof):
+                    break
+                if not isinstance(frame, _Step):
+                    raise Unverified("a step is missing")
+                entries = [self._expect(_Data).data for _ in frame.step.commit.entries]
+            except (Unverified, Malformed) as error:
+                raise BadHeight(height, str(error)) from None
+            if height > self.after:
+                yield frame.step, entries
+        self._attested = frame.attestations
+        if self._file.read(33) != self._hasher.digest():
+            raise Unverified("it does not end with its own hash")
+
+    def _attestations(self, header: Header) -> Iterable[Attestation]:
+        return self._attested
+
+    def _expect(self, kind: type[T]) -> T:
+        if not isinstance(frame := self._frame(), kind):
+            raise Unverified("its frames are out of order")
+        return frame
+
+    def _frame(self) -> object:
+        length = int.from_bytes(self._read(4), "little")
+        if length > _MAX_FRAME_BYTES:
+            raise Unverified("a frame is too long")
+        return _decode(self._read(length))
+
+    def _read(self, length: int) -> bytes:
+        if len(data := self._file.read(length)) < length:
+            raise Unverified("the file is cut short")
+        self._hasher.update(data)
+        return data

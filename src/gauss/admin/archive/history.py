@@ -1,0 +1,166 @@
+"""A stretch of history and its proof, checked the same way wherever it comes from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from gauss.base.codec import Key, Record, Signature, encode
+from gauss.base.crypto import digest
+from gauss.base.errors import MissingCode, Unverified
+from gauss.folders.code import Source, stored_source
+from gauss.model.access import Access
+from gauss.model.chain import Chain
+from gauss.model.checkpoints import Certificate, decode_manifest
+from gauss.model.configuration import AppPin
+from gauss.model.genesis import Genesis
+from gauss.model.history import CHECKPOINT, HEADER, Fate, Header, Step
+
+_LAST_FATE = max(Fate)
+
+
+class BadHeight(Unverified):
+    def __init__(self, height: int, problem: str) -> None:
+        super().__init__(f"height {height} is bad: {problem}")
+        self.height = height
+
+
+class Attestation(Record, frozen=True):
+    """A validator's signature on a header, or on the last of `later`, which follow from it."""
+
+    key: Key
+    later: tuple[Header, ...]
+    signature: Signature
+
+    def holds(self, chain: Chain, header: Header) -> bool:
+        signed = header.digest()
+        for later in self.later:
+            if later.previous != signed:
+                return False
+            signed = later.digest()
+        return chain.notary.verify(self.key, HEADER, signed, self.signature)
+
+
+class Checkpoint:
+    """A manifest that is known to be the cluster's."""
+
+    def __init__(self, genesis: Genesis, chain: Chain, data: bytes, certificate: Certificate | None) -> None:
+        self.data, self.certificate = data, certificate
+        self.manifest = decode_manifest(data)
+        header = self.manifest.header
+        self.height = header.height
+        if header.height == 0:
+            if genesis.origin is None or genesis.origin.parts != digest(encode(self.manifest.parts)):
+                raise BadHeight(0, "its checkpoint is not the state that the genesis names")
+        elif not certificate or not chain.certified(
+            header.config, header.height, CHECKPOINT, digest(data), certificate.signatures
+        ):
+            raise BadHeight(header.height, "too few validators have signed its checkpoint")
+
+
+def check_step(height: int, step: Step) -> None:
+    """Raise unless the step is what its own header says."""
+    if step.header.height != height or step.header.commit != digest(encode(step.commit)):
+        raise BadHeight(height, "its commit is not the one in its header")
+    if len(step.fates) != len(step.commit.entries) or max(step.fates, default=0) > _LAST_FATE:
+        raise BadHeight(height, "its record of what became of each entry is malformed")
+
+
+def check_entries(step: Step, entries: Sequence[bytes], first: int = 0) -> None:
+    if tuple(map(digest, entries)) != step.commit.entries[first : first + len(entries)]:
+        raise BadHeight(step.header.height, "its entries are not those of its commit")
+
+
+class History(ABC):
+    """Say where to begin, and then read `parts`, `steps` and `proof`, in that order and once."""
+
+    def __init__(self, genesis: Genesis, chain: Chain, floor: int, head: int) -> None:
+        self.genesis, self.chain = genesis, chain
+        self.floor, self.head = floor, head
+        """The heights above the one and up to the other can be read."""
+        self.access: Access = genesis.access
+        """For naming keys. It is not verified."""
+        self.checkpoint: Checkpoint | None = None
+        self.after = floor
+        self.last: Header | None = None
+        """The header of the last step that was read, else the checkpoint's."""
+        self.disputed = 0
+        """The height before which `steps` stopped because the validators differ, if it did."""
+        self.remarks: list[str] = []
+        """What the user should know about how it was come by."""
+
+    def begin_at_state(self, oldest: bool) -> None:
+        """Begin where the state is known: at a certified checkpoint, or the empty one of the genesis."""
+        self.checkpoint = self._choose(oldest)
+        self.last = self.checkpoint.manifest.header if self.checkpoint else None
+        self.after = self.last.height if self.last else 0
+
+    def begin_after(self, height: int) -> None:
+        self.after = max(self.floor, height)
+
+    def parts(self) -> Iterator[bytes]:
+        if checkpoint := self.checkpoint:
+            for index, part in enumerate(self._parts(checkpoint)):
+                if digest(part) != checkpoint.manifest.parts[index]:
+                    raise BadHeight(checkpoint.height, f"part {index} of its checkpoint is damaged")
+                yield part
+
+    def steps(self) -> Iterator[tuple[Step, list[bytes]]]:
+        ends = {link.header.height: link.header for link in self.chain.links}
+        for height, (step, entries) in enumerate(self._steps(), self.after + 1):
+            check_step(height, step)
+            check_entries(step, entries)
+            if self.last and step.header.previous != self.last.digest():
+                raise BadHeight(height, "its header does not follow from the one before")
+            if ends.get(height, step.header) != step.header:
+                raise BadHeight(height, "its header is not the one that ended its configuration")
+            self.last = step.header
+            yield step, entries
+
+    def proof(self) -> tuple[Attestation, ...]:
+        """Enough signatures on the last step, which stand for all before it. A checkpoint has its own."""
+        last = self.last
+        if last is None or last.height == self.after:
+            return ()
+        return self._enough(last, self._attestations(last))
+
+    def checkpoints(self) -> dict[int, bytes]:
+        """The digests of the other manifests that it holds, by height."""
+        return {}
+
+    @abstractmethod
+    def source(self, pin: AppPin) -> Source:
+        """Raises `MissingCode`."""
+
+    @abstractmethod
+    def _choose(self, oldest: bool) -> Checkpoint | None: ...
+
+    @abstractmethod
+    def _parts(self, checkpoint: Checkpoint) -> Iterator[bytes]:
+        """As many as the manifest names."""
+
+    @abstractmethod
+    def _steps(self) -> Iterator[tuple[Step, list[bytes]]]:
+        """Each with as many entries as its commit names."""
+
+    @abstractmethod
+    def _attestations(self, header: Header) -> Iterable[Attestation]: ...
+
+    def _enough(self, header: Header, attestations: Iterable[Attestation]) -> tuple[Attestation, ...]:
+        good: dict[bytes, Attestation] = {}
+        for attestation in attestations:
+            if attestation.holds(self.chain, header):
+                good[attestation.key] = attestation
+                if self.chain.vouched(header.config, header.height, good):
+                    return tuple(good.values())
+        raise BadHeight(header.height, "too few validators have signed its header")
+
+
+def source_in(folders: Sequence[Path], pin: AppPin) -> Source:
+    """The copy in any of these folders. The error is about the first."""
+    errors = []
+    for folder in folders:
+        try:
+            return stored_source(folder, pin)
+        except MissingCode as error:
+            errors.append(error)
+    raise errors[0]

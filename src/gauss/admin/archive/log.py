@@ -1,0 +1,115 @@
+"""The log as rows for people to read."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from gauss.admin.archive.history import History
+from gauss.base.codec import decoder
+from gauss.base.errors import Malformed
+from gauss.model.batches import decode_batch, decode_calls
+from gauss.model.entries import BATCH, split
+from gauss.model.history import Fate
+from gauss.model.orders import (
+    Abort,
+    Approved,
+    Done,
+    EpochChange,
+    Ready,
+    Setup,
+    Tick,
+    decode_control,
+    decode_order,
+)
+
+_decode_arguments = decoder(dict[str, Any])
+
+
+class LoggedCall(msgspec.Struct):
+    method: str
+    arguments: dict[str, Any] | None
+    """None if they are malformed."""
+
+
+class Row(msgspec.Struct):
+    """One entry."""
+
+    height: int
+    config: int
+    epoch: int
+    time: int
+    position: int
+    """After this height."""
+    entry: str
+    fate: str
+    kind: str = "malformed"
+    author: str | None = None
+    session: str | None = None
+    sequence: int | None = None
+    calls: list[LoggedCall] = []
+    detail: str = ""
+    boundary: bool = False
+    """Whether the configuration ends here."""
+
+
+def rows(history: History, inner: bool, until: int | None = None) -> Iterator[Row]:
+    chain = history.chain
+    names = {member.key: member.name for n in range(chain.newest.number + 1) for member in chain.config(n).members}
+    for access in (history.genesis.access, history.access):
+        names |= {holder.key: holder.name for holder in access.operators}
+        names |= {holder.key: holder.name for holder in access.clients}
+    for step, entries in history.steps():
+        header = step.header
+        if until is not None and header.height > until:
+            return
+        epoch = chain.config(min(header.config, chain.newest.number)).epoch
+        place = header.height, header.config, epoch, header.time, header.position
+        for commit in step.late if inner else ():
+            for entry_id in commit.entries:
+                detail = f"ordered by the previous epoch after its boundary, in its commit {commit.index}"
+                yield Row(*place, entry_id.hex(), "dropped", "late", detail=detail)
+        last_kept = len(step.fates.rstrip(bytes([Fate.DROPPED]))) - 1
+        for index, (entry_id, entry, fate) in enumerate(zip(step.commit.entries, entries, step.fates, strict=True)):
+            if inner or fate == Fate.EXECUTED:
+                row = Row(*place, entry_id.hex(), Fate(fate).name.lower())
+                row.boundary = header.successor is not None and index == last_kept
+                try:
+                    _fill(row, entry, names)
+                except Malformed as error:
+                    row.kind, row.detail = "malformed", str(error)
+                yield row
+
+
+def _fill(row: Row, entry: bytes, names: dict[bytes, str]) -> None:
+    kind, author, body = split(entry)
+    row.author = names.get(author, author.hex()[:8])
+    if kind == BATCH:
+        batch = decode_batch(body)
+        row.kind, row.session, row.sequence = "batch", batch.session.hex(), batch.sequence
+        row.calls = [LoggedCall(call.method, _arguments(call.arguments)) for call in decode_calls(batch.calls)]
+        return
+    match decode_control(body):
+        case Approved(order=data):
+            order = decode_order(data)
+            row.kind = type(order.action).__name__
+            row.detail = f"order {order.id.hex()[:8]}"
+            if isinstance(order.action, EpochChange):
+                config = order.action.config
+                members = ", ".join(sorted(member.name for member in config.members))
+                row.detail += f": configuration {config.number}, {config.engine} on {members}"
+            elif isinstance(order.action, Abort):
+                row.detail += f": ends {order.action.attempt.hex()[:8]}"
+        case Ready() | Setup() as control:
+            row.kind, row.detail = type(control).__name__, f"for order {control.attempt.hex()[:8]}"
+        case Done(link=link):
+            row.kind, row.detail = "Done", f"configuration {link.header.config} ended at height {link.header.height}"
+        case Tick():
+            row.kind = "Tick"
+
+
+def _arguments(raw: msgspec.Raw) -> dict[str, Any] | None:
+    try:
+        return _decode_arguments(raw)
+    except Malformed:
+        return None

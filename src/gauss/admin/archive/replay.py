@@ -1,0 +1,65 @@
+"""Runs a history again, and compares each height with what was recorded. The hash seed must be the nodes'."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+
+from gauss.admin.archive.history import BadHeight, History
+from gauss.base.codec import encode
+from gauss.base.crypto import ED25519, digest
+from gauss.base.errors import MissingCode
+from gauss.execution.app import App
+from gauss.execution.executor import Executor, Restorer
+from gauss.folders.code import Source, load_source
+from gauss.model.configuration import AppPin
+from gauss.model.history import Header
+from gauss.node.diagnosis import _methods as methods
+from gauss.node.replica import Replica
+
+
+class Replay:
+    def __init__(self, history: History, extra: Sequence[Source] = ()) -> None:
+        """Load the oldest state that the history has. `extra` is code that the history itself does not name."""
+        self.history = history
+        self._extra = {source.pin: source for source in extra}
+        self.load_app: Callable[[AppPin], type[App]] = cache(lambda pin: load_source(self.source(pin)))
+        history.begin_at_state(oldest=True)
+        self.replica = replica = Replica(history.genesis, ED25519, self.load_app)
+        if (checkpoint := history.checkpoint) is None:
+            if replica.lacks:
+                raise MissingCode(replica.lacks)
+        elif checkpoint.height:
+            replica.load(checkpoint.manifest, history.parts())
+        else:
+            replica.begin(self.restore(history.parts()))
+            if replica.manifest(checkpoint.manifest.parts) != checkpoint.manifest:
+                raise BadHeight(0, "its checkpoint does not follow from the genesis")
+
+    def source(self, pin: AppPin) -> Source:
+        return self._extra.get(pin) or self.history.source(pin)
+
+    def restore(self, parts: Iterable[bytes]) -> Executor:
+        restorer = Restorer(self.load_app)
+        for part in parts:
+            restorer.add(part)
+        return restorer.finish()
+
+    def run(self) -> Iterator[int]:
+        """Yields each height once it has come out the same."""
+        for step, entries in self.history.steps():
+            before = self.replica.header
+            header = self.replica.apply(step.commit, entries).step.header
+            if header != step.header:
+                raise BadHeight(header.height, _difference(before, header, step.header, entries))
+            yield header.height
+
+    def manifest_digest(self) -> bytes:
+        """Of the checkpoint that a node would take now."""
+        return digest(encode(self.replica.manifest(tuple(map(digest, self.replica.executor.freeze())))))
+
+
+def _difference(before: Header, ours: Header, theirs: Header, entries: Sequence[bytes]) -> str:
+    fields = [name for name in Header.__struct_fields__ if getattr(ours, name) != getattr(theirs, name)]
+    return (
+        f"running {methods(entries) or 'it'} again, after position {before.position}, gives another header "
+        f"(in {' and '.join(fields)}), so the application is not deterministic or the record is false"
+    )

@@ -1,0 +1,68 @@
+"""Turns a backup into the first state of a new cluster."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from gauss.admin.archive.backup import backup_history
+from gauss.admin.archive.history import BadHeight
+from gauss.admin.archive.replay import Replay
+from gauss.base.codec import encode
+from gauss.base.crypto import ED25519, digest
+from gauss.base.errors import Invalid, Unverified
+from gauss.execution.executor import Executor
+from gauss.folders.code import Source, install, load_source
+from gauss.folders.home import Home
+from gauss.model.genesis import Genesis, Origin
+from gauss.node.replica import Replica
+from gauss.runtime.disk import RealDisk
+from gauss.storage.checkpoints import CheckpointStore
+
+
+@dataclass(frozen=True)
+class Heritage:
+    """What a new cluster takes over. Everyone who reads the same backup the same way gets the same."""
+
+    origin: Origin
+    source: Source
+    quota: int
+    executor: Executor
+
+    def populate(self, home: Home, genesis: Genesis) -> None:
+        """Give a home, whose node is not running or has no cluster yet, the code and the checkpoint at height 0."""
+        if (genesis.origin, genesis.config.app) != (self.origin, self.source.pin):
+            raise Invalid("the cluster was not founded from this backup, at this height and under this code")
+        install(self.source, home.path)
+        replica = Replica(genesis, ED25519, lambda _: load_source(self.source))
+        replica.begin(self.executor)
+        with RealDisk(home.data) as disk:
+            store = CheckpointStore(disk)
+            writer = store.begin(0)
+            parts = tuple(map(writer.add, self.executor.freeze()))
+            assert digest(encode(parts)) == self.origin.parts
+            writer.finish(encode(replica.manifest(parts)))
+            store.drain()
+
+
+def inherit(
+    path: Path, *, cluster: Genesis | None = None, mended: Source | None = None, height: int | None = None
+) -> Heritage:
+    """Verify a backup, and run it to its end or to `height`. The hash seed must be the nodes'.
+
+    Its steps run under the code that it holds. `mended` takes over only the state that they lead to.
+    """
+    with backup_history(path, cluster) as history:
+        goal = history.head if height is None else height
+        if not history.floor <= goal <= history.head:
+            raise Invalid(f"{path} holds the heights from {history.floor} to {history.head}, not {goal}")
+        replay = Replay(history, [mended] if mended else [])
+        try:
+            if goal > history.floor:
+                next(reached for reached in replay.run() if reached == goal)
+        except BadHeight as error:
+            raise Unverified(f"{error}. `--height {error.height - 1}` restores the state before it") from error
+        old, header = replay.replica.executor, replay.replica.header
+        source = mended or replay.source(old.pin)
+        executor = replay.restore(old.exported(source.pin if source.pin != old.pin else None))
+        parts = digest(encode(tuple(map(digest, executor.freeze()))))
+        origin = Origin(history.genesis.digest(), header.height, header.time, parts)
+        return Heritage(origin, source, replay.replica.state.config.quota, executor)
