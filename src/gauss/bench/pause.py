@@ -58,8 +58,8 @@ class Writer:
             self._times.frombytes(data[: len(data) - len(data) % size])
         return self._times
 
-    def wait(self, after: float | None = None) -> None:
-        """Return once a write has completed after this time, or after now. Raises if the client has failed."""
+    def wait(self, after: float | None = None) -> float:
+        """Wait for the first completion after this time, or after now, and return it. Raises if the client fails."""
         after = time.monotonic() if after is None else after
         while not (times := self.completions) or times[-1] <= after:
             if self._process.poll() is not None:
@@ -67,6 +67,7 @@ class Writer:
             if time.monotonic() > after + 2 * PATIENCE:
                 raise Unavailable(f"no write completed in {2 * PATIENCE:g} s")
             time.sleep(0.01)
+        return times[bisect_right(times, after)]
 
     def pause(self, start: float, end: float) -> float:
         """The longest pause in this window, in seconds. It waits for the window to end."""

@@ -59,9 +59,10 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
         "plan": ("plan:plan", "Read, sign or apply a change that several operators must approve."),
     },
     "Try it": {
+        "demo": ("demo:demo", "Watch a real cluster go through every kind of change under load."),
         "bench": ("bench:bench", "Measure throughput, latency and the pause across a change."),
+        "dag": ("dag:dag", "Draw recent rounds of the DAG engine, live or simulated."),
         "sim": ("sim:sim", "Put simulated clusters through faults and changes, or an engine on trial."),
-        # Demonstrations, simulations and benchmarks.
     },
 }
 
