@@ -72,7 +72,7 @@ FORGERIES: dict[str, Callable[[Block], Block]] = {
         withheld_payload,
     )
 }
-ATTACKS = (*FORGERIES, "double_vote", "bad_signature", "silence")
+ATTACKS = (*FORGERIES, "both_configurations", "double_vote", "bad_signature", "silence")
 
 
 class Attacker:
@@ -99,6 +99,8 @@ class Attacker:
             return []
         if attack == "bad_signature":
             return [encode(replace(bundle, ballots=tuple(replace(it, signature=bytes(64)) for it in bundle.ballots)))]
+        if attack == "both_configurations":
+            return [encode(replace(bundle, proposals=(*map(other_configuration, bundle.proposals), *bundle.proposals)))]
         if attack == "double_vote":
             others = [self._ballot([replace(ref, digest=bytes(32)) for ref in it.votes]) for it in bundle.ballots]
             return [encode(replace(bundle, ballots=(*bundle.ballots, *others)))]

@@ -60,7 +60,7 @@ class BroadcastChecker:
         for number, install in rounds.installs.items():
             if self.installs[number].get(key) != install:
                 self._check_install(key, number, install, layer)
-        for round in range(max(seen.round, rounds.passive) + 1, rounds.round + 1):
+        for round in range(max(seen.round, rounds.passive, graph.floor) + 1, rounds.round + 1):
             enabled = rounds.enabled(round)
             if len(enabled) == 1 and self._singletons.setdefault(round, enabled[0]) != enabled[0]:
                 raise AssertionError(f"round {round} has two configurations, each enabled alone")

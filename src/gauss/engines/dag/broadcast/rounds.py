@@ -74,7 +74,9 @@ class Rounds:
     @property
     def departed(self) -> bool:
         """Line 45: enough of the next configuration have gone on for a removed member to fall silent."""
-        if not self._departed and self.removed:
+        if not self.removed:
+            self._departed = False
+        elif not self._departed:
             new = self.local(self.round)
             past = self._graph.layer(self.round + 1).keys() & new.members.keys()
             self._departed = len(past) > new.faults or self.round <= self.passive
