@@ -210,10 +210,10 @@ class SimplexEquivocation(Behaviour):
 class DagForgery(Behaviour):
     """Forges blocks, marks, transition blocks and coin shares: for its victims, or for everyone."""
 
-    def __init__(self, traitor: Traitor) -> None:
+    def __init__(self, traitor: Traitor, attack: str = "") -> None:
         super().__init__(traitor)
         self._attackers: dict[bytes, Attacker] = {}
-        self._attack = self.random.choice(("", "", "", *ATTACKS))
+        self._attack = attack or self.random.choice(("", "", "", *ATTACKS))
         self._everyone = self.random.random() < 0.5
 
     def outgoing(self, peer: Peer, message: wire.Message) -> Iterable[wire.Message]:

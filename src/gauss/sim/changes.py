@@ -1,7 +1,7 @@
 """A random chain of changes, each followed to its end."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from random import Random
 
 from gauss.base.errors import Invalid
@@ -18,7 +18,7 @@ from gauss.sim.ledger import Violation
 from gauss.sim.machine import Machine
 from gauss.sim.operator import Ticket
 
-_TRIES = 200
+_TRIES = 1000
 _UNDER_FIRE = 4.0
 """How long a change is left to the faults before they stop."""
 
@@ -36,11 +36,12 @@ class Shape:
     """The weights, f and settings of a configuration, drawn at random."""
 
     def __init__(self, random: Random, engine: type[Engine], size: int | None = None) -> None:
-        usual = (4, 4, 4, 4, 4, 4, 5, 5, 6, 7) if engine.tolerates == "byzantine" else (1, 2, 3, 3, 3, 3, 4, 5)
-        size = size or (random.choice(usual) if random.random() < 0.95 else random.randint(1, 10))
+        usual = (4,) * 16 + (5, 5, 6, 7) if engine.tolerates == "byzantine" else (1, 2, 3, 3, 3, 3, 4, 5)
+        size = size or (random.choice(usual) if random.random() < 0.98 else random.randint(1, 10))
         heaviest = 3 if random.random() < 0.15 else 1
         self.weights = [random.randint(1, heaviest) for _ in range(size)]
-        self.faults = 0 if random.random() < 0.03 else None
+        self.faults = (0,) if random.random() < 0.03 else (None, 0)
+        """To be tried in turn. None is the most that the members can bear."""
         self.settings = {
             name: setting.least
             for name, setting in engine.settings.items()
@@ -137,14 +138,8 @@ class Changes:
         for _ in range(_TRIES):
             old = cluster.config
             seamless = cluster.engine(old.engine).seamless and self._random.random() < 0.5
-            config = self._seamless() if seamless else self._handover()
-            try:
-                check_configuration(cluster.engine(config.engine), config, cluster.crypto)
-                if seamless:
-                    check_seamless(old, config)
-            except Invalid:
-                continue
-            if self._nemesis.tolerates(config):
+            config = next(filter(self._valid, [self._seamless()] if seamless else self._handovers()), None)
+            if config and self._nemesis.tolerates(config):
                 break
         else:
             raise Invalid(f"no configuration was found that follows one on {old.engine} and passes the engine's check")
@@ -154,13 +149,23 @@ class Changes:
                 machine.start()
         return self._operator.order(EpochChange(config), lifetime=lifetime)
 
+    def _valid(self, config: Configuration) -> bool:
+        cluster = self._cluster
+        try:
+            check_configuration(cluster.engine(config.engine), config, cluster.crypto)
+            if config.epoch == cluster.config.epoch:
+                check_seamless(cluster.config, config)
+        except Invalid:
+            return False
+        return True
+
     def _seamless(self) -> Configuration:
         members = self._cluster.members
-        if len(members) > 4 and self._random.random() < (len(members) - 3) / 4:
+        if len(members) > 4 and self._random.random() < 0.7:
             return self._operator.design(remove=[self._random.choice(members).name], seamless=True)
         return self._operator.design(add=self._spares(1), seamless=True)
 
-    def _handover(self) -> Configuration:
+    def _handovers(self) -> Iterator[Configuration]:
         cluster, random, old = self._cluster, self._random, self._cluster.config
         engine = self._focus if self._focus and old.engine != self._focus else random.choice(self._engines)
         # A handover waits for every member, so it is mostly used to be rid of those who may not answer.
@@ -172,14 +177,10 @@ class Changes:
         size = len(shape.weights)
         kept = usable[: {"same": size, "some": size - random.randint(0, 1), "all": 0}[style]]
         apps: tuple[type[App], ...] = (Store, Upgraded)
-        return cluster.configure(
-            dict(zip([*kept, *self._spares(size - len(kept))], shape.weights, strict=True)),
-            engine,
-            cluster.install(random.choice(apps)) if random.random() < 0.2 else old.app,
-            faults=shape.faults,
-            settings=shape.settings,
-            previous=old,
-        )
+        app = cluster.install(random.choice(apps)) if random.random() < 0.2 else old.app
+        weights = dict(zip([*kept, *self._spares(size - len(kept))], shape.weights, strict=True))
+        for faults in shape.faults:
+            yield cluster.configure(weights, engine, app, faults=faults, settings=shape.settings, previous=old)
 
     def _spares(self, count: int) -> list[str]:
         """Followers and the joiners of failed attempts come first."""

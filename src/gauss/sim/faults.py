@@ -35,7 +35,7 @@ class Nemesis:
         ]
         # A run with few kinds of fault has many of each, and goes deeper than one with all.
         self._kinds = random.sample(kinds, random.choice((1, 2, 3, 5, len(kinds))))
-        self._rate = random.choice((0.05, 0.15, 0.3))
+        self._rate = random.choice((0.1, 0.2, 0.4))
         self._span = random.choice((0.1, 0.4, 1.5))
         cluster.ledger.on_change.append(lambda _: self.tempt())
 
@@ -156,7 +156,7 @@ class Nemesis:
     # The network.
 
     def _partition(self, machine: Machine) -> None:
-        self._cut([machine.name, *(name for name in self._everyone() if self._random.random() < 0.4)])
+        self._cut([name for name in self._everyone() if name == machine.name or self._random.random() < 0.4])
 
     def _isolate(self, machine: Machine) -> None:
         self._cut([machine.name])
@@ -195,23 +195,25 @@ class Nemesis:
 
     # Lies.
 
-    def _enlist(self, machine: Machine) -> bool:
-        if not self._affordable(liars=[machine.key]):
-            return False
-        self.liars.add(machine.key)
-        self.impaired.add(machine.key)
-        return True
+    def _enlist(self, first: Machine) -> Machine | None:
+        """This one or else a member, if the cluster can afford that it lies."""
+        for machine in (first, *self._cluster.members):
+            if machine.node and self._affordable(liars=[machine.key]):
+                self.liars.add(machine.key)
+                self.impaired.add(machine.key)
+                return machine
+        return None
 
-    def _betray(self, machine: Machine) -> None:
-        if self._enlist(machine):
-            chosen = self._random.sample(BEHAVIOURS, self._random.randint(1, 3))
+    def _betray(self, first: Machine) -> None:
+        if (machine := self._enlist(first)) and not machine.traitor:
+            chosen = self._random.sample(BEHAVIOURS, self._random.randint(1, 4))
             machine.betray(*chosen)
             self.counters.update(f"lie_{behaviour.__name__}" for behaviour in chosen)
             if self._random.random() < 0.3:
                 machine.skew_ms = self._random.choice((-_HOUR_MS, 900, 100 * _HOUR_MS))
 
-    def _twin(self, machine: Machine) -> None:
-        if not machine.faulty and self._enlist(machine):
+    def _twin(self, first: Machine) -> None:
+        if (machine := self._enlist(first)) and not machine.faulty:
             self.counters["lie_twins"] += 1
             others = [name for name in self._everyone() if name != machine.name]
             self._cluster.twin(machine, [name for name in others if self._random.random() < 0.5])

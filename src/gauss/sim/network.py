@@ -31,6 +31,8 @@ class Internet:
         self.clock, self.random = clock, random
         self.latency = 0.001
         """The least time for one hop. Each takes up to twice as long."""
+        self.beat = 0.0
+        """If not 0, processes step only at multiples of this, so each handles a whole hop's messages at once."""
         self.delay: Delay | None = None
         self.window = 256 * limits.KIB
         """The bytes that a connection takes before any count as backlog."""

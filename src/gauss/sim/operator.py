@@ -11,7 +11,7 @@ from gauss.client.core.nodes import Submission
 from gauss.execution.app import App
 from gauss.model.configuration import Configuration
 from gauss.model.control import Verdict
-from gauss.model.orders import ORDER, Abort, Amend, Approved, EpochChange, Order
+from gauss.model.orders import ORDER, Abort, Amend, Approved, EpochChange, Order, decode_order
 from gauss.sim.clients import Client
 
 if TYPE_CHECKING:
@@ -23,8 +23,8 @@ LIFETIME = 3600.0
 class Ticket(Outcome):
     """A submitted order. As an `Outcome`, it is what its operator was first told."""
 
-    def __init__(self, cluster: "Cluster", order: Order) -> None:
-        self._ledger, self.order = cluster.ledger, order
+    def __init__(self, cluster: "Cluster", approved: Approved) -> None:
+        self._ledger, self.approved, self.order = cluster.ledger, approved, decode_order(approved.order)
 
     @property
     def verdict(self) -> Verdict | None:
@@ -75,19 +75,27 @@ class Operator(Client):
         *,
         lifetime: float = LIFETIME,
         approvers: Sequence[Signer] | None = None,
+        base: bytes | None = None,
     ) -> Ticket:
         """Submit an order, approved by all the founding operators unless others are given."""
         cluster = self.cluster
         order_id = action.config.attempt if isinstance(action, EpochChange) else self.random.randbytes(16)
-        order = Order(order_id, cluster.config.digest, self.clock.time + int(lifetime * 1000), action)
+        order = Order(order_id, base or cluster.config.digest, self.clock.time + int(lifetime * 1000), action)
         data = encode(order)
         approvals = tuple(
             (signer.key, cluster.notary.sign(signer, ORDER, digest(data)))
             for signer in (cluster.operator_keys if approvers is None else approvers)
         )
         self.clock.tell(self.name, f"orders {order_id.hex()[:8]}: {_describe(action)}")
-        ticket = Ticket(cluster, order)
-        Submission(self.core, ticket, None, Approved(data, approvals))
+        return self._submit(Approved(data, approvals))
+
+    def resubmit(self, ticket: Ticket) -> Ticket:
+        """Submit the same order again, which is how an operator asks what became of it."""
+        return self._submit(ticket.approved)
+
+    def _submit(self, approved: Approved) -> Ticket:
+        ticket = Ticket(self.cluster, approved)
+        Submission(self.core, ticket, None, approved)
         self.stir()
         return ticket
 

@@ -15,8 +15,6 @@ class Process:
         self.internet, self.clock = internet, internet.clock
         self.port: Port | None = None
         self.frozen = False
-        self.sloth = 0.0002
-        """How long it may take to get to a step. Events that arrive meanwhile are handled together."""
         self._origin = random.randrange(1 << 16)
         self._stirred = False
         self._due = self._alarm = inf
@@ -41,7 +39,9 @@ class Process:
     def stir(self) -> None:
         if not self._stirred:
             self._stirred = True
-            self.clock.at(self.clock.now + _SPIN + self.sloth * self.random.random(), self._run)
+            now, beat = self.clock.now + _SPIN, self.internet.beat
+            when = now - now % beat + beat if beat else now + self.internet.latency * self.random.random() / 4
+            self.clock.at(when, self._run)
 
     def step(self) -> float | None:
         raise NotImplementedError

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from random import Random
 from typing import TYPE_CHECKING
 
-
 from gauss import wire
 from gauss.base.codec import encode
 from gauss.base.crypto import Signer
@@ -78,7 +77,9 @@ class Rogue:
 
     def _batch(self, session: bytes, sequence: int, size: int = 8) -> bytes:
         calls = encode([("put", {"key": "rogue", "value": self._random.randbytes(size)}, None)])
-        return seal(self._cluster.notary, self._signer, BATCH, encode(Batch(session, sequence, 0, (), memoryview(calls))))
+        return seal(
+            self._cluster.notary, self._signer, BATCH, encode(Batch(session, sequence, 0, (), memoryview(calls)))
+        )
 
     def _send(self, entries: Sequence[bytes], connections: Sequence[int] | None = None) -> None:
         for connection in self.port.ends if connections is None else connections:

@@ -19,10 +19,10 @@ from gauss.sim.faults import Nemesis
 from gauss.sim.ledger import Violation
 from gauss.sim.workload import Workload
 
-CHANGES = 6
+CHANGES = 5
 """Completed changes of configuration in one run."""
 REAL_CRYPTO_EVERY = 50
-_TRIES = 200
+_TRIES = 1000
 
 
 @dataclass
@@ -49,14 +49,19 @@ class Run:
         """`focus` is the engine on trial, if one is."""
         self._seed, self._random = seed, Random(f"run {seed}")
         random = self._random
+        # Fewer engines make longer stretches on each; without one that tolerates only crashes, liars can stay.
+        if random.random() < 0.6:
+            engines = random.sample(engines, random.randint(1, min(2, len(engines))))
         self.cluster = cluster = self._found(focus if focus and seed % 2 else random.choice(engines))
-        cluster.network.latency = random.choice((0.0002, 0.001, 0.001, 0.005, 0.02))
+        cluster.network.latency = random.choice((0.0002, 0.001, 0.001, 0.004, 0.004, 0.015))
+        # In step, a run takes a fraction of the work; out of step, it tries more orders of arrival.
+        cluster.network.beat = cluster.network.latency * random.choice((2.1,) * 7 + (1.8, 1.8, 0))
         cluster.network.window = random.choice((1, 256)) * limits.KIB
         self._nemesis = Nemesis(cluster, Random(random.getrandbits(64)))
         self._changes = Changes(cluster, self._nemesis, Random(random.getrandbits(64)), engines, focus)
-        pause = max(random.choice((0.05, 0.3, 1.0)), 20 * cluster.network.latency)
+        pause = max(random.choice((0.05, 0.3, 1.0)), 40 * cluster.network.latency)
         self._workload = Workload(cluster, random.randint(1, 2), pause, watch=random.random() < 0.2)
-        self._eagerness = random.choice((0.1, 0.3, 0.6))
+        self._eagerness = random.choice((0.1, 0.2, 0.5))
         cluster.ledger.on_change.append(lambda _: self._crowd())
 
     def play(self, keep_timeline: bool = False) -> Result:
@@ -80,14 +85,14 @@ class Run:
 
     def _found(self, engine: str) -> Cluster:
         random = self._random
-        for _ in range(_TRIES):
-            shape = Shape(random, installed_engine(engine))
+        shapes = (Shape(random, installed_engine(engine)) for _ in range(_TRIES))
+        for shape, faults in ((shape, faults) for shape in shapes for faults in shape.faults):
             try:
                 return Cluster(
                     random.getrandbits(64),
                     validators=shape.weights,
                     engine=engine,
-                    faults=shape.faults,
+                    faults=faults,
                     settings=shape.settings,
                     clients=("client", "rogue"),
                     operators=random.choice((1, 1, 2)),
