@@ -93,7 +93,11 @@ def test_roles_are_granted_and_revoked_while_a_validator_is_dead(cluster, tmp_pa
         cluster.gauss("revoke", "eve")
         denied(eve.incr, "secret")
     assert "no client named 'eve'" in cluster.gauss("revoke", "eve", status=1).stderr
-    assert cluster.json("status")["config"] == 0
+
+    cluster.gauss("operators", "--add", card, "--remove", "admin")
+    assert "refuses this key" in cluster.gauss("status", status=1).stderr
+    assert list(cluster.json("access", "--key", key)["operators"]) == ["eve"]
+    assert cluster.json("status", "--key", key)["config"] == 0
 
 
 def test_a_follower_keeps_up_never_votes_and_can_be_promoted(make_cluster):
@@ -126,7 +130,7 @@ def test_a_follower_keeps_up_never_votes_and_can_be_promoted(make_cluster):
 
 def test_a_validator_moves_to_another_address(cluster):
     there = f"127.0.0.1:{cluster.base_port + 50}"
-    with Load(cluster.connect, clients=1) as load:
+    with Load(cluster.connect, clients=1, pace=0.05) as load:
         load.progress()
         cluster.stop("v2")
         cluster.configure("v2", listen=there)

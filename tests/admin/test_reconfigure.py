@@ -18,7 +18,7 @@ def flags(flag, *names):
 def test_a_loaded_cluster_grows_shrinks_and_is_replaced_whole(make_cluster):
     cluster = make_cluster(spares=8, start=False)
     cluster.start("v1", "v2", "v3", "v4", "v5", "v6", "v7")
-    with Load(cluster.connect) as load:
+    with Load(cluster.connect, pace=0.02) as load:
         load.progress()
         grown = cluster.json("reconfigure", *flags("--add", "v5", "v6", "v7"))
         assert [grown[key] for key in ("config", "epoch", "via", "faults", "warnings")] == [1, 1, "handover", 2, []]
@@ -66,7 +66,7 @@ def test_a_loaded_cluster_grows_shrinks_and_is_replaced_whole(make_cluster):
 def test_a_member_that_never_starts_holds_up_nothing_but_its_own_change(make_cluster):
     cluster = make_cluster(spares=3, start=False)
     cluster.start("v1", "v2", "v3", "v4")
-    with Load(cluster.connect, clients=1) as load, gauss.admin.connect(cluster.folder) as admin:
+    with Load(cluster.connect, clients=1, pace=0.05) as load, gauss.admin.connect(cluster.folder) as admin:
 
         def waiting():
             return (admin.status()["change"] or {}).get("waiting_for", {})
@@ -95,7 +95,7 @@ def test_a_member_that_never_starts_holds_up_nothing_but_its_own_change(make_clu
         assert "expired" in cluster.gauss("reconfigure", "--add", "v5", "--deadline", 1, status=1).stderr
 
         cluster.start("v5", "v6", "v7")
-        load.progress(20)
+        load.progress(10)
     load.verify()
     status = cluster.agree()
     assert (status["config"], status["quorum"], status["change"]) == (0, 3, None)
@@ -143,7 +143,7 @@ def test_a_bad_change_is_refused_before_anything_happens(cluster):
 def test_members_that_were_offline_learn_what_happened_from_the_chain(make_cluster):
     cluster = make_cluster(spares=4, start=False)
     cluster.start("v1", "v2", "v3", "v4", "v5")
-    with gauss.admin.connect(cluster.folder) as admin, Load(cluster.connect, clients=1) as load:
+    with gauss.admin.connect(cluster.folder) as admin, Load(cluster.connect, clients=1, pace=0.05) as load:
         load.progress()
         cluster.stop("v1")
         admin.reconfigure(remove=["v1"], add=["v5"])

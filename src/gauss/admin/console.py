@@ -15,8 +15,10 @@ from gauss.admin.plans import Plan
 from gauss.admin.status import history_of, status_of
 from gauss.admin.view import View, view_of
 from gauss.admin.wording import version
-from gauss.base.errors import GaussError, Invalid
+from gauss.base.crypto import ED25519
+from gauss.base.errors import Denied, GaussError, Invalid
 from gauss.client.connect import connect as connect_client
+from gauss.control import rules
 from gauss.folders.cluster import ADMIN_KEY, find_cluster
 from gauss.folders.home import Home, homes_in
 from gauss.folders.keys import read_card, read_key
@@ -180,7 +182,12 @@ class Admin:
         for step, plan in enumerate(plans, 1):
             if len(plans) > 1:
                 progress(f"step {step} of {len(plans)}: configuration {plan.base.number + 1}")
-            orders.carry_out(self.db, plan, give_up, progress)
+            try:
+                orders.carry_out(self.db, plan, give_up, progress)
+            except Denied:
+                if not self._locked_out_by(plan, view):
+                    raise
+                progress("the validators now refuse this key, as the order asked")
         last = plans[-1]
         if not isinstance(last.order.action, EpochChange):
             return Result(view.control.config, None, time.monotonic() - started)
@@ -189,6 +196,19 @@ class Admin:
         if result.via == "handover" and config.app != view.app:
             self._check_upgrade(config)
         return result
+
+    def _locked_out_by(self, plan: Plan, view: View) -> bool:
+        """A key that an order takes away is turned out before it can read the verdict, so that is its answer."""
+        if not isinstance(plan.order.action, Amend):
+            return False
+        access = rules.amended(view.control, plan.order.action, ED25519)
+        if self.signer.key in {each.key for each in access.operators} | {each.key for each in access.clients}:
+            return False
+        try:
+            self.view()
+        except Denied:
+            return True
+        return False
 
     def _check_upgrade(self, config: Configuration) -> None:
         view = self.view()
