@@ -29,7 +29,7 @@ class Tour:
 
     def show(self, what, **spans):
         figures = (f"{name.replace('_', ' ')} {seconds / self.round_trip:.1f}" for name, seconds in spans.items())
-        print(f"{what:<34}{', '.join(figures)} round trips", flush=True)
+        print(f"{what:<42}{', '.join(figures)} round trips", flush=True)
 
     def calm(self, engine):
         self.load.progress(2)

@@ -22,7 +22,7 @@ def tell(root):
         with Load(federation.connect, clients=2) as load:
             load.progress()
             card = federation.newcomer("e", "e", sponsor=a)
-            assert "3" in a.gauss("reconfigure", "--add", card, status=1).stderr
+            assert "--plan" in a.gauss("reconfigure", "--add", card, status=1).stderr
             a.gauss("reconfigure", "--add", card, "--plan", "admit.toml")
             a.gauss("reconfigure", "--remove", "b", "--faults", 0, "--plan", "stale.toml")
             sign_in_turn("stale.toml", a, [b, c, d])

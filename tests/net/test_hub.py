@@ -367,3 +367,20 @@ def test_a_port_in_use_is_named(run):
             await bench.listener()
 
     run(story)
+
+
+def test_a_dial_may_be_cancelled_at_any_moment(run):
+    async def story(bench):
+        server = await bench.listener()
+        for turns in range(25):
+            client = Party()
+            dial = asyncio.create_task(client.hub.connect(bench.address))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            dial.cancel()
+            await asyncio.wait([dial])
+            await asyncio.sleep(0.002)
+            await client.hub.shut_down()
+        await until(lambda: not server.open)
+
+    run(story)

@@ -2,15 +2,19 @@
 
 import shlex
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
+from gauss.admin.archive.restore import inherit
 from gauss.base.crypto import ED25519
 from gauss.base.errors import Invalid, MissingCode
 from gauss.cli.create import app_option, describe_rules, rule_options
 from gauss.cli.options import PATH, json_option
 from gauss.cli.output import print_json, say, warn
+from gauss.cli.seed import fix_hash_seed
 from gauss.engine import Engine, check_configuration, find_engine
 from gauss.folders import code
 from gauss.folders.cluster import CLUSTER_FILE, read_genesis, render_genesis
@@ -28,6 +32,8 @@ from gauss.model.genesis import Genesis
 @click.option("--approvals", type=click.IntRange(1), metavar="K", help="Operators who must sign. Default: a majority.")
 @rule_options
 @app_option
+@click.option("--backup", type=PATH, metavar="FILE", help="Start from this backup's state, under its code or --app.")
+@click.option("--height", type=click.IntRange(0), help="With --backup: its state at this height, not at its end.")
 @json_option
 def found(
     folder: Path,
@@ -40,12 +46,18 @@ def found(
     settings: tuple[tuple[str, int], ...],
     quota: int,
     app: str | None,
+    backup: Path | None,
+    height: int | None,
     as_json: bool,
 ) -> None:
     """Combine public cards into DIR/cluster.toml. Nodes' cards become validators; the rest, operators and clients.
 
     No private key is needed, so whoever does this need not be trusted: each party checks the result with `gauss adopt`.
     """
+    if backup:
+        fix_hash_seed()
+    elif height is not None:
+        raise click.UsageError("--height needs --backup")
     cards = sorted(map(read_card, paths), key=lambda card: card.name)
     nodes, operators, clients = ([c for c in cards if c.role == role] for role in ("node", "operator", "client"))
     if not operators:
@@ -55,7 +67,12 @@ def found(
             f"{engine} needs a set-up with every validator's private key; "
             f"found on simplex, then run `gauss reconfigure --engine {engine}`"
         )
-    source = code.find_source(app)
+    source, origin = code.find_source(app), None
+    if backup:
+        heritage = inherit(backup, mended=source if app else None, height=height)
+        source, origin = heritage.source, heritage.origin
+        if click.get_current_context().get_parameter_source("quota") is ParameterSource.DEFAULT:
+            quota = heritage.quota
     config = make_configuration(
         weigh(nodes, dict(weights)),
         engine,
@@ -71,7 +88,7 @@ def found(
         clients=tuple(Grant(card.name, card.public) for card in clients),
     )
     access.check(ED25519)
-    genesis = Genesis(config, (), access)
+    genesis = Genesis(config, (), access, origin)
     folder.mkdir(parents=True, exist_ok=True)
     write_new(folder / CLUSTER_FILE, render_genesis(genesis))
     code.install(source, folder)
@@ -84,12 +101,15 @@ def found(
 @click.argument("file", type=PATH, metavar="CLUSTER.TOML")
 @click.argument("path", type=PATH, metavar="[HOME]", required=False)
 @click.option("--id", "agreed", metavar="HASH", help="The cluster's id, as the other parties have confirmed it to you.")
+@click.option("--backup", type=PATH, metavar="FILE", help="The backup that the cluster is founded from, if it is.")
 @json_option
-def adopt(file: Path, path: Path | None, agreed: str | None, as_json: bool) -> None:
+def adopt(file: Path, path: Path | None, agreed: str | None, backup: Path | None, as_json: bool) -> None:
     """Show what a cluster.toml says, with its id. Given a HOME and the agreed --id, tie that home to it for good.
 
     Compare the id with the other parties first, by a channel that the sender of the file does not control.
     """
+    if backup:
+        fix_hash_seed()
     genesis = read_genesis(file)
     cluster, config = genesis.digest().hex(), genesis.config
     check_configuration(find_engine(config.engine), config, ED25519)
@@ -108,6 +128,8 @@ def adopt(file: Path, path: Path | None, agreed: str | None, as_json: bool) -> N
     listed = next((member for member in config.members if member.key == card.public), None)
     if listed and listed != card.member(listed.weight):
         raise Invalid(f"{file} lists this home's key with details that differ from {home.card_file}; do not adopt it")
+    if not home.cluster_file.exists() and (backup or (listed and genesis.origin)):
+        _take_over(home, genesis, backup)
     try:
         code.stored_source(home.path, config.app)
     except MissingCode as error:
@@ -121,6 +143,18 @@ def adopt(file: Path, path: Path | None, agreed: str | None, as_json: bool) -> N
         say(f"{card.name} is a founding validator of cluster {cluster[:12]}. Start it with `gauss node`.")
     else:
         say(f"{card.name} is NOT among the founders of cluster {cluster[:12]}. Its node will wait to be added.")
+
+
+def _take_over(home: Home, genesis: Genesis, backup: Path | None) -> None:
+    """Work out the first state from the backup, so that no party takes another's word for it."""
+    if genesis.origin is None:
+        raise Invalid("this cluster is not founded from a backup; leave out --backup")
+    if backup is None:
+        raise Invalid("this cluster is founded from a backup; give it with --backup FILE")
+    mended = None
+    with suppress(MissingCode):
+        mended = code.stored_source(home.path, genesis.config.app)
+    inherit(backup, mended=mended, height=genesis.origin.height).populate(home, genesis)
 
 
 def _needs_set_up(engine: type[Engine]) -> bool:

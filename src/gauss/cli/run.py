@@ -1,7 +1,5 @@
 """`gauss node` and `gauss up`."""
 
-import os
-import sys
 from pathlib import Path
 
 import click
@@ -9,6 +7,7 @@ import click
 from gauss.base.errors import GaussError, Invalid
 from gauss.cli.options import PATH, endpoint_option
 from gauss.cli.output import say
+from gauss.cli.seed import fix_hash_seed
 
 
 @click.command()
@@ -20,11 +19,7 @@ def node(home: Path, endpoints: tuple[str, ...], supervised: bool) -> None:
 
     SIGTERM stops it cleanly. A validator that was removed exits with 0 once it is no longer needed.
     """
-    if sys.flags.hash_randomization:
-        # Sets must iterate alike on every node, and Python takes its hash seed only at the start.
-        os.execve(
-            sys.executable, [sys.executable, "-P", "-m", "gauss", *sys.argv[1:]], os.environ | {"PYTHONHASHSEED": "0"}
-        )
+    fix_hash_seed()
     from gauss.runtime.process import run_node
 
     run_node(home, endpoints, supervised)

@@ -54,7 +54,7 @@ def find_source(name: str | None) -> Source:
         files = _read(Path(spec.origin).parent, [Path(spec.origin)])
     else:
         raise Invalid(f"there is no Python source for {top!r} in the current folder or on Python's path")
-    source = Source(AppPin(name, _version(files)), files)
+    source = Source(AppPin(name, version_of(files)), files)
     try:
         load_source(source)
     except MissingCode as error:
@@ -92,7 +92,7 @@ def stored_source(folder: Path, pin: AppPin) -> Source:
         raise MissingCode(f"{pin.name[:80]!r} at {pin.version[:80]!r} does not name an application")
     copy = folder / "code" / pin.version
     files = _read(copy, copy.rglob("*.py"))
-    if _version(files) != pin.version:
+    if version_of(files) != pin.version:
         problem = f"the copy in {copy} was changed" if files else f"it is not in {folder}"
         raise MissingCode(
             f"cannot run {pin.name} at version {pin.version[:12]}: {problem}; "
@@ -105,7 +105,7 @@ def copy_code(origin: Path, folder: Path) -> None:
     """Give `folder` every intact version that `origin` has."""
     for copy in (origin / "code").glob("[0-9a-f]*"):
         files = _read(copy, copy.rglob("*.py"))
-        if _version(files) == copy.name:
+        if version_of(files) == copy.name:
             install(Source(AppPin("", copy.name), files), folder)
 
 
@@ -153,7 +153,7 @@ def _read(root: Path, paths: Iterable[Path]) -> dict[str, bytes]:
     return files
 
 
-def _version(files: Mapping[str, bytes]) -> str:
+def version_of(files: Mapping[str, bytes]) -> str:
     return digest(encode(sorted(files.items()))).hex()
 
 

@@ -37,8 +37,24 @@ class Owner(Protocol):
     def lost(self, connection: "Connection") -> None: ...
 
 
+class _Unplugged(asyncio.Transport):
+    """Stands in before a connection is made and after it is lost, when a real transport would raise."""
+
+    def is_closing(self) -> bool:
+        return True
+
+    def get_write_buffer_size(self) -> int:
+        return 0
+
+    def abort(self) -> None:
+        pass
+
+
+_UNPLUGGED = _Unplugged()
+
+
 class Connection(asyncio.Protocol):
-    transport: asyncio.Transport
+    transport: asyncio.Transport = _UNPLUGGED
 
     def __init__(self, owner: Owner, number: int, context: ssl.SSLContext, dialled: bool, key: bytes = b"") -> None:
         self.number = number
@@ -61,6 +77,9 @@ class Connection(asyncio.Protocol):
         self._missing = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        if self.closing:
+            transport.close()
+            return
         self.transport = cast(asyncio.Transport, transport)
         sock = transport.get_extra_info("socket")
         with suppress(OSError):  # The peer has gone already, and the transport is about to say so.
@@ -73,7 +92,8 @@ class Connection(asyncio.Protocol):
             self.data_received(b"")
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.closing = True
+        """May be called twice."""
+        self.closing, self.transport = True, _UNPLUGGED
         self._deliver = self._owner.deliver  # Breaks the cycle through `_shake`, which would wait for the collector.
         self._owner.lost(self)
 

@@ -196,8 +196,7 @@ class Hub:
         connection = Connection(self, next(self._numbers), tls.client_context(), dialled=True, key=key)
         outcome = self._connecting[connection] = self._loop.create_future()
         try:
-            async with asyncio.timeout(_CONNECT_SECONDS):
-                await self._loop.create_connection(lambda: connection, host, port)
+            await self._plug(connection, host, port)
             await outcome
         except (OSError, UnicodeError) as error:
             raise Unavailable(f"{address}: {_cause(error)}") from None
@@ -207,6 +206,15 @@ class Hub:
             self._connecting.pop(connection, None)
             outcome.cancel()
         return self._dialled.get(connection.key, connection)
+
+    async def _plug(self, connection: Connection, host: str, port: int) -> None:
+        try:
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                await self._loop.create_connection(lambda: connection, host, port)
+        except BaseException:
+            # Cancelled just as it connects, uvloop closes the socket and never tells the protocol.
+            connection.connection_lost(None)
+            raise
 
     def _keep_dialling(self, wanted: set[tuple[bytes, str]], pinned: bool) -> None:
         for key, address in self._diallers.keys() - wanted:

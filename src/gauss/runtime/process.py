@@ -70,7 +70,7 @@ async def _live(home: Home, card: Card, settings: Settings, endpoints: Sequence[
         _log.warning("other users can read the private key; run `chmod 600 %s`", home.key_file)
 
     async with AsyncExitStack() as stack:
-        disk = stack.enter_context(TimedDisk(home.data))
+        disk = stack.enter_context(closing(TimedDisk(home.data)))
         monitor = stack.enter_context(closing(Monitor(card.name, card.public, driver, disk)))
         await monitor.listen(settings.metrics)
         if not home.cluster_file.exists():

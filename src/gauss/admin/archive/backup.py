@@ -17,7 +17,7 @@ from gauss.base import limits
 from gauss.base.codec import Count, Record, decoder, encode
 from gauss.base.crypto import ED25519, Notary
 from gauss.base.errors import Invalid, Malformed, MissingCode, Unverified
-from gauss.folders.code import Source, _version
+from gauss.folders.code import Source, version_of
 from gauss.folders.files import sync_folder
 from gauss.kv import STORE_PIN
 from gauss.model.chain import Chain
@@ -48,7 +48,7 @@ class _Source(Record, frozen=True, tag=2):
     def checked(self) -> Source:
         # The names become paths when the source is installed.
         plain = all(part and part[0] != "." and "\0" not in part for name in self.files for part in name.split("/"))
-        if not plain or _version(self.files) != self.pin.version:
+        if not plain or version_of(self.files) != self.pin.version:
             raise Unverified(f"its source of {self.pin.name[:80]!r} is not the one that is pinned")
         return Source(self.pin, self.files)
 
