@@ -94,8 +94,9 @@ class Progress:
 
     def _changed(self, before: ControlState) -> None:
         state = self._replica.state
+        known = set(before.verdicts)
         for verdict in state.verdicts:
-            if verdict is not before.verdict(verdict.order) and verdict.status != "complete":
+            if verdict not in known and verdict.status != "complete":
                 self._context.counters[f"order_{verdict.status}"] += 1
                 log.info(
                     "order %s is %s%s",
