@@ -90,7 +90,7 @@ class Session:
     def batch(self, *calls, acknowledged=None, keep=()):
         acknowledged = self.sequence if acknowledged is None else acknowledged
         self.sequence += 1
-        return Batch(self.id, self.sequence - 1, acknowledged, keep, msgspec.Raw(encode(calls)))
+        return Batch(self.id, self.sequence - 1, acknowledged, keep, memoryview(encode(calls)))
 
     def submit(self, batch):
         return self.machine.executor.execute(digest(encode(batch)), self.grant.key, self.grant, batch, 0, 7)

@@ -1,6 +1,8 @@
 """The API that applications are written on."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from itertools import permutations
 from typing import Any, ClassVar, Concatenate, ParamSpec, TypeVar, cast, get_type_hints
 
@@ -15,6 +17,8 @@ __all__ = ["App", "Context", "Map", "Method", "Value", "check", "command", "meth
 P = ParamSpec("P")
 R = TypeVar("R")
 F = TypeVar("F", bound="Map[Any, Any] | Value[Any]")
+
+_KEEPS_STATE = (list, dict, set, bytearray, deque, cached_property)
 
 
 class App:
@@ -31,7 +35,7 @@ class App:
         if "__init__" in vars(cls):
             raise Invalid(f"{cls.__name__} cannot have an __init__: its fields start empty, and commands fill them")
         for name, value in vars(cls).items():
-            if isinstance(value, list | dict | set | bytearray) and not name.isupper() and not name.endswith("__"):
+            if isinstance(value, _KEEPS_STATE) and not name.isupper() and not name.endswith("__"):
                 raise Invalid(
                     f"{cls.__name__}.{name} would not be replicated: declare it as a gauss.Map or gauss.Value, "
                     "or name it in capitals if it is a constant"

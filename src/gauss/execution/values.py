@@ -14,26 +14,30 @@ Encode = Callable[[Any], bytes]
 
 _in_order = msgspec.msgpack.Encoder(order="deterministic").encode
 
+_SCALARS = frozenset((str, bytes, int, float, bool, type(None)))
 _UNKNOWN = (types.AnyType, types.RawType, types.CustomType)
 _LENIENT = (*_UNKNOWN, types.DataclassType, types.TypedDictType)
 _MUTABLE = (*_UNKNOWN, types.ListType, types.SetType, types.DictType, types.TypedDictType, types.ByteArrayType)
 
 
 def encode_any(value: Any) -> bytes:
-    try:
-        return _in_order(value)
-    except TypeError:
-        # The library orders only dicts with text keys, and sets whose members compare.
-        return _encode_sorted(value)
+    return encode(_sorted(value))
 
 
 def encoder(kind: Any) -> Encode:
     """The quickest encoder that is deterministic for values of this type."""
-    parts = list(_parts(types.type_info(kind)))
-    # Sets of sets do compare, but not in a total order.
-    if any(isinstance(part, types.SetType | types.FrozenSetType) for part in parts):
-        return _encode_sorted
-    return encode_any if any(isinstance(part, (*_UNKNOWN, types.DictType)) for part in parts) else _in_order
+    return _in_order if all(map(_is_plain, _parts(types.type_info(kind)))) else encode_any
+
+
+def _is_plain(part: types.Type) -> bool:
+    """Whether the library's own deterministic order is enough."""
+    if isinstance(part, types.DictType):
+        return isinstance(part.key_type, types.StrType)
+    # It leaves out a field that was decoded to its default.
+    if isinstance(part, types.DataclassType):
+        return all(field.required for field in part.fields)
+    # It sorts sets by comparing their members, which need not have a total order.
+    return not isinstance(part, (*_UNKNOWN, types.SetType, types.FrozenSetType))
 
 
 def is_mutable(kind: Any) -> bool:
@@ -79,17 +83,15 @@ def _children(part: types.Type) -> Iterator[types.Type]:
                 yield item
 
 
-def _encode_sorted(value: Any) -> bytes:
-    return encode(_sorted(value))
-
-
 def _sorted(value: Any) -> Any:
     """An equivalent of `value` in which every set and dict has a fixed order."""
+    if type(value) in _SCALARS:
+        return value
     if isinstance(value, set | frozenset):
-        return [msgspec.Raw(data) for data in sorted(map(_encode_sorted, value))]
+        return [msgspec.Raw(data) for data in sorted(map(encode_any, value))]
     if isinstance(value, dict):
         natural = set(map(type, value)) in ({str}, {int}, {bytes})
-        return {key: _sorted(value[key]) for key in sorted(value, key=None if natural else _encode_sorted)}
+        return {key: _sorted(value[key]) for key in sorted(value, key=None if natural else encode_any)}
     if isinstance(value, list | tuple):
         return [_sorted(item) for item in value]
     if isinstance(value, msgspec.Struct):

@@ -111,7 +111,7 @@ class Cluster:
     def reconfigure(
         self, *, add: int = 0, remove: Iterable[str] = (), engine: str | None = None, app: type[App] | None = None
     ) -> list[str]:
-        """Make one change and wait until it is complete. `add` is how many validators join; their names are returned."""
+        """Make one change and wait until it is complete. `add` is how many validators join. Returns their names."""
         removed = [self._machine(name).name for name in remove]
         guarded = self._checked(app) if app else None
         with self._running():

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 @pytest.fixture
 def gauss_cluster() -> Iterator[Callable[..., "Cluster"]]:
-    """Starts clusters: `gauss_cluster(Bank)`. It takes what `gauss.testing.Cluster` does, and checks each at the end."""
+    """Starts clusters: `gauss_cluster(Bank)`. It takes the arguments of `gauss.testing.Cluster`."""
     from gauss.testing.cluster import Cluster
 
     with ExitStack() as stack:

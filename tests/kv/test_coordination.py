@@ -1,0 +1,30 @@
+import pytest
+
+import gauss
+
+
+def test_a_watcher_and_a_lock_live_through_a_full_replacement_and_an_engine_swap(gauss_cluster):
+    cluster = gauss_cluster()
+    db, observer = cluster.connect(), cluster.connect("observer")
+    with db.lock("job", ttl=2) as lock, observer.watch("n") as watcher:
+        db.incr("n", fence=lock.fence)
+        cluster.reconfigure(add=4, remove=cluster.validators)
+        db.incr("n", fence=lock.fence)
+        cluster.reconfigure(engine="dag")
+        cluster.advance(5)
+        db.incr("n", fence=lock.fence)
+        assert lock.held
+        assert [watcher.next(5).value for _ in range(3)] == [b"1", b"2", b"3"]
+        assert watcher.next(1) is None
+    with observer.watch("n", revision=1) as replay:
+        assert replay.next(5).value == b"1"
+
+
+def test_the_writes_of_a_holder_that_stalled_are_refused(gauss_cluster):
+    db = gauss_cluster().connect()
+    token = db.acquire("job", db.grant_lease(1).id)
+    with db.lock("job", wait=5) as lock:
+        with pytest.raises(gauss.Rejected, match="no longer held"):
+            db.put("out", b"stale", fence=gauss.Fence("job", token))
+        db.put("out", b"fresh", fence=lock.fence)
+    assert db.get("out") == b"fresh"
