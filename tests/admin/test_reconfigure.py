@@ -39,6 +39,7 @@ def test_a_loaded_cluster_grows_shrinks_and_is_replaced_whole(make_cluster):
         load.progress()
         status = cluster.json("status")
         assert (status["nodes"]["v9"]["reachable"], status["margin"]) == (False, 0)
+        assert "or add --remove v9" in cluster.gauss("reconfigure", "--add", "v12", "--dry-run").stdout
         cluster.gauss("reconfigure", "--remove", "v9", "--add", "v12")
         load.progress()
     load.verify()

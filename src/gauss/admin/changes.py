@@ -45,7 +45,7 @@ def next_configurations(state: ControlState, running: AppPin, change: Change) ->
     another, and a handover that kept that one would try the migration again.
     """
     members = _members(state.config, change)
-    single = len(change.add) + len(change.remove) == 1
+    single = len({*change.add, *change.remove}) == 1
     if change.via == "seamless":
         return _seamless(state, change, members)
     if change.via == "auto" and single and change.app is None:
@@ -65,7 +65,7 @@ def _members(old: Configuration, change: Change) -> list[Member]:
         if name not in before:
             raise Invalid(f"there is no validator named {name[:80]!r}; the validators are {', '.join(names_of(old))}")
         members.pop(name, None)
-    for member in change.add:
+    for member in dict.fromkeys(change.add):
         if member.key in old.weights:
             raise Invalid(f"{old.name(member.key)} is a validator already; for a new key make a home with `gauss home`")
         if member.name in members:
@@ -83,7 +83,7 @@ def _seamless(state: ControlState, change: Change, members: list[Member]) -> lis
     if not find_engine(old.engine).seamless:
         raise Invalid(f"{old.engine} cannot change members seamlessly; use --via handover")
     joiners = [member for member in members if member.key not in old.weights]
-    leavers = [member for member in old.members if member.name in change.remove]
+    leavers = [member for name in dict.fromkeys(change.remove) for member in old.members if member.name == name]
     if not (joiners or leavers) or not set(members) <= {*old.members, *joiners} or change.app:
         raise Invalid("a seamless change adds or removes validators and does nothing else; use --via handover")
     # Growing first keeps the cluster large enough. One that takes over a name must wait for its holder to leave.

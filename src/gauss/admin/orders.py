@@ -3,8 +3,9 @@
 import time
 from collections.abc import Callable
 
+from gauss.admin.changes import route
 from gauss.admin.plans import Plan
-from gauss.admin.view import View, absentees, agreed, view_of, waiting_for
+from gauss.admin.view import View, absentees, agreed, in_order, view_of, waiting_for
 from gauss.admin.wording import moment
 from gauss.base import limits
 from gauss.base.crypto import ED25519, Notary
@@ -20,7 +21,8 @@ Progress = Callable[[str], None]
 _FIRST_POLL = 0.04
 _SLOWEST_POLL = 0.5
 """Every poll takes a little time from each node, just when clients would notice."""
-_PATIENCE = 0.3
+_PATIENCE, _MOST_PATIENCE = 0.3, 2.0
+"""How long a poll waits for a silent node. It grows while too few answer."""
 _NAME_AFTER = 0.5
 """Most members are Ready sooner than this, and naming them would be noise."""
 
@@ -39,15 +41,14 @@ def observe(db: Client, timeout: float) -> View:
     while True:
         survey = db.inspect(patience=patience, timeout=max(give_up - time.monotonic(), _PATIENCE))
         view, late = view_of(survey), time.monotonic() >= give_up
-        quorum = survey.config.is_quorum(survey.reports)
-        if view and quorum:
+        if view and survey.config.is_quorum(survey.reports):
             control = view.control
             if late or not (control.ended or (control.attempt and control.attempt.start)):
                 return view
-        elif late or (patience > 4 * _PATIENCE and not quorum and "no answer" not in survey.silent.values()):
+        elif late:
             raise Unavailable(no_quorum(survey))
         else:
-            patience *= 2
+            patience = min(2 * patience, _MOST_PATIENCE)
         time.sleep(_FIRST_POLL)
 
 
@@ -83,6 +84,18 @@ def check_approval(plan: Plan, view: View) -> None:
         raise Denied(f"{error}; gather them on a plan, with --plan FILE and `gauss plan sign`") from None
 
 
+def hindrances(plan: Plan, view: View) -> list[str]:
+    """What a change is likely to wait for, and the way around it."""
+    action = plan.order.action
+    if not isinstance(action, EpochChange) or route(plan.base, action.config) == "seamless":
+        return []
+    staying = action.config.weights.keys() & plan.base.weights.keys()
+    return [
+        f"{name} does not answer, and a handover waits for every validator; start it, or add --remove {name}"
+        for name in in_order([plan.base.name(key) for key in staying & view.silent])
+    ]
+
+
 def verdict_on(survey: Survey, order: bytes) -> Verdict | None:
     return agreed(survey, lambda report: report.control.verdict(order))
 
@@ -102,7 +115,7 @@ def carry_out(db: Client, plan: Plan, give_up: float, progress: Progress) -> Non
         pause = min(_FIRST_POLL + (time.monotonic() - started) / 20, _SLOWEST_POLL)
         survey = db.inspect(patience=patience)
         if (newer := verdict_on(survey, plan.order.id)) is None:
-            patience = min(2 * patience, 10 * _PATIENCE)
+            patience = min(2 * patience, _MOST_PATIENCE)
         elif (verdict.status, newer.status) != ("switching", "preparing"):
             verdict = newer
         late = time.monotonic() >= min(started + _NAME_AFTER, give_up)

@@ -20,6 +20,8 @@ class View:
     upgrade_error: str
     time: int
     """The validators' clock, in milliseconds."""
+    silent: frozenset[bytes] = frozenset()
+    """The nodes that did not answer us."""
 
 
 def reached(config: Configuration, numbers: Mapping[bytes, int]) -> int | None:
@@ -61,7 +63,7 @@ def view_of(survey: Survey) -> View | None:
     state = agreed(survey, lambda report: (report.control, report.app, report.upgrade_error))
     if state is None or state[0].config.number < survey.config.number:
         return None
-    return View(*state, cluster_time(survey) or 0)
+    return View(*state, cluster_time(survey) or 0, frozenset(survey.silent))
 
 
 def absentees(survey: Survey) -> str:

@@ -92,6 +92,8 @@ def settle(
         orders.check_approval(plans[0], view)
     for plan in plans:
         show(plan, tell)
+    for line in orders.hindrances(plans[0], view):
+        tell(f"Note: {line}.")
     outcome: dict[str, Any] = {"applied": False}
     if manner.dry_run:
         tell(f"Nothing was changed. It would need {wording.counted(needed, 'signature')} of operators.")
