@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from msgspec import Raw
 
 import gauss
 from gauss.base import limits
@@ -180,7 +179,7 @@ class Flood:
                     stuck += 1
                     await meanwhile()
                     continue
-                batch = Batch(session, self.sent, self.sent, (), Raw(encode(calls)))
+                batch = Batch(session, self.sent, self.sent, (), encode(calls))
                 for connection in self.connections:
                     hub.send(connection, [encode(Submit(seal(notary, signer, BATCH, encode(batch))))])
                 self.sent, stuck = self.sent + 1, 0

@@ -1,10 +1,13 @@
 import asyncio
 import json
+import os
+import re
 import shutil
 import socket
 import stat
 import subprocess
 from contextlib import contextmanager
+from pathlib import Path
 
 import jsonschema
 import openapi_spec_validator
@@ -172,6 +175,15 @@ def test_every_route_does_what_its_description_says(api):
     assert api("POST /v1/outcomes/{id}", id=caught.value.request_id)["result"] == 1
 
     assert api.succeeded == {f"{method.upper()} {path}" for path in SPEC["paths"] for method in SPEC["paths"][path]}
+
+
+def test_the_session_in_the_docs_gives_the_answers_shown(api, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/gateway.md").read_text()
+    (tmp_path / "DIR").symlink_to(api.cluster.folder)
+    script = "\n".join(re.findall(r"(?m)^\$ ((?:auth|curl).*)", page)).replace("localhost:7080", api.address)
+    output = subprocess.check_output(["sh", "-ec", script], cwd=tmp_path, env=os.environ | {"no_proxy": "*"}, text=True)
+    shown = "".join(re.findall(r"(?m)^\{.*", page))
+    assert re.sub(r'"revision":\d+', '"revision":1', output) == shown
 
 
 def test_every_route_needs_the_token(api):

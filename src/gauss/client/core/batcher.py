@@ -233,7 +233,9 @@ class Batcher:
             if other.height == height and other.config == config and other.results == results
         ]
         # A batch that did not run has no height, so only the present validators can speak for it.
-        if self._chain.vouched(config, height, agreeing) if height else self._chain.newest.vouches(agreeing):
+        newest = self._chain.newest
+        present = config == newest.number or not height
+        if newest.vouches(agreeing) if present else self._chain.vouched(config, height, agreeing):
             self._finish(flight, reply, agreeing)
 
     def _finish(self, flight: Flight, reply: Reply, agreeing: list[bytes]) -> None:

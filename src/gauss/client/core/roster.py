@@ -134,13 +134,14 @@ class Roster:
         self._redial()
 
     def vouched_hints(self) -> tuple[Member, ...]:
-        """The coming validators and the new addresses that f+1 validators name."""
+        """The present and coming validators as f+1 name them; none if that adds nothing to the configuration."""
         config = self.chain.newest
         named: dict[Member, list[bytes]] = {}
         for peer in self.validators:
             for member in peer.hints.values():
                 named.setdefault(member, []).append(peer.key)
-        return tuple(member for member, keys in named.items() if member not in config.members and config.vouches(keys))
+        vouched = tuple(member for member, keys in named.items() if config.vouches(keys))
+        return () if set(vouched) <= set(config.members) else vouched
 
     def time(self, settle: bool) -> int | None:
         """The validators' median clock, in milliseconds. Liars are a minority of a quorum; `settle` takes f+1."""
