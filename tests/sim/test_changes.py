@@ -80,6 +80,18 @@ def test_a_member_removed_while_offline_finds_out_and_retires(engine):
     assert cluster.ledger.height == height
 
 
+def test_a_member_removed_several_changes_ago_retires_on_the_word_of_strangers():
+    cluster = Cluster(spares=2, validators=3, engine="raft")
+    absent = cluster.nodes["v1"]
+    absent.crash()
+    cluster.operator.reconfigure(remove=["v1", "v2", "v3"], add=["v4"])
+    cluster.operator.reconfigure(remove=["v4"], add=["v5"])
+    cluster.wind_down()
+    absent.start()
+    absent.port.guide(cluster.nodes["v5"].key, cluster.nodes["v5"].address)
+    cluster.run_until(lambda: absent.retired)
+
+
 def test_a_retired_name_can_return_but_not_its_key():
     cluster = Cluster(spares=2)
     cluster.operator.reconfigure(remove=["v1"], add=["v5"])
@@ -252,7 +264,7 @@ def test_a_node_that_is_no_longer_wanted_says_so_falls_silent_and_can_be_called_
     if role == "joiner":
         cluster.add_node(start=False)
         ticket = operator.propose(add=["v5", "v6"])
-        cluster.run(1)
+        cluster.run_until(lambda: guest.node.report().control.attempt)
         operator.abort(ticket)
     else:
         operator.amend(Amend(add_followers=(guest.member(),)))

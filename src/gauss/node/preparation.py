@@ -23,7 +23,7 @@ MEETING = 0.5
 class Preparation:
     def __init__(self, context: Context, instances: Instances, intake: Intake) -> None:
         self._context, self._instances, self._intake = context, instances, intake
-        self._attempt = b""
+        self._attempt = self._promised = b""
         self._since = 0.0
         self._posts: tuple[Post, ...] | None = None
         self._to_post: list[bytes] = []
@@ -60,7 +60,9 @@ class Preparation:
         self.obstacle = self._hindrance(attempt, now)
         self.due = now + (0.02 if self.obstacle and now < self._since + 2 * MEETING else 0.25)
         if not self.obstacle:
-            context.outbox.persist(notes.BARRIER, b"")
+            if self._promised != self._attempt:
+                self._promised = self._attempt
+                context.outbox.persist(notes.BARRIER, b"")
             self._intake.submit(Ready(self._attempt))
 
     def _own_attempt(self) -> Attempt | None:

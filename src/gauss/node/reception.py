@@ -63,9 +63,12 @@ class Reception:
             if told != self._told:
                 self._outbox.reply(connection.id, links)
             if connection.is_node and linked != self._linked:
-                self._outbox.reply(connection.id, wire.Frontier(context.history.height, self._linked))
+                self.repeat_frontier(connection)
             if connection.is_node and not roster.knows(connection.key):
                 self._turn_away(connection)
+
+    def repeat_frontier(self, connection: Connection) -> None:
+        self._outbox.reply(connection.id, wire.Frontier(self._context.history.height, self._linked))
 
     def on_standing(self, peer: bytes, welcome: bool) -> None:
         """A node that is dropped is cut off from the log that would tell it so. This is how it finds out."""

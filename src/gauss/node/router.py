@@ -53,6 +53,8 @@ class Router:
                 self._parts.succession.on_links(connection.id, message)
             case wire.WantLinks() if connection.greeted:
                 self._outbox.reply(connection.id, self._parts.reception.links(message.after))
+            case wire.Frontier(fresh=True) if connection.greeted:
+                self._parts.reception.repeat_frontier(connection)
             case _:
                 self._from_reader(connection, message)
 
