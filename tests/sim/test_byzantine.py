@@ -72,9 +72,20 @@ def test_a_member_that_was_dealt_a_bad_share_recovers_it():
         cluster.operator.reconfigure(engine="dag")
         cluster.nodes["v1"].kill()
         assert cluster.client().call("incr", key="n") == 1
+        cluster.wind_down()
         return cluster.counters["share_recovery"]
 
     assert any(map(recovered, range(40)))
+
+
+def test_a_proposal_of_entries_that_nobody_has_does_not_keep_an_idle_cluster_asking():
+    cluster = in_step(engine="dag")
+    traitor = cluster.nodes["v1"].betray()
+    traitor.is_victim = lambda key: True
+    traitor.behaviours.append(DagForgery(traitor, "withheld_payload"))
+    cluster.client().call("incr", key="n")
+    cluster.nodes["v1"].kill()
+    cluster.wind_down()
 
 
 @pytest.mark.parametrize("engine", ["simplex", "dag"])

@@ -39,6 +39,8 @@ class Supply:
         self._notary, self._pool, self._journal, self._peers, self._now = notary, pool, journal, peers, now
         self._wanted: dict[bytes, _Wanted] = {}
         self._wanted_from: Counter[bytes] = Counter()
+        self._abandoned: dict[bytes, None] = {}
+        """Asked for in vain. A faulty proposal can name what nobody has, so an idle node does not ask again."""
         self._fetched: dict[bytes, bytes] = {}
         self._fetched_bytes = 0
         self.validators: Collection[bytes] = ()
@@ -87,7 +89,7 @@ class Supply:
         if size > max_bytes and len(entry_ids) > 1:
             return False
         if missing:
-            self.want(missing, source, GRACE)
+            self.want([each for each in missing if self._pool.ready or each not in self._abandoned], source, GRACE)
             return False
         for entry_id, entry in found:
             self._journal.put_entry(entry_id, entry)
@@ -116,16 +118,23 @@ class Supply:
     def receive(self, entry_id: bytes, entry: bytes, verified: bool) -> None:
         """Keep an entry from a peer if it was asked for. What is committed needs no signature: its id is the proof."""
         wanted = self._wanted.get(entry_id)
-        if wanted is None or not (verified or wanted.committed):
+        committed = wanted is not None and wanted.committed
+        if not (committed or (verified and (wanted or entry_id in self._abandoned))):
             return
-        self._unwant(entry_id)
-        if wanted.committed:
+        self._abandoned.pop(entry_id, None)
+        if wanted:
+            self._unwant(entry_id)
+        if committed:
             self._journal.put_entry(entry_id, entry)
         elif entry_id not in self._fetched:
             self._fetched[entry_id] = entry
             self._fetched_bytes += len(entry) + limits.KIB
             while self._fetched_bytes > _MAX_FETCHED_BYTES:
                 self.release(next(iter(self._fetched)))
+
+    def reconnected(self) -> None:
+        """An answer may have been lost, or whoever has the entry may be back."""
+        self._abandoned.clear()
 
     def release(self, entry_id: bytes) -> None:
         if entry := self._fetched.pop(entry_id, None):
@@ -153,6 +162,8 @@ class Supply:
                 continue
             if wanted.asks >= _MAX_ASKS or (self._has(entry_id) and (not wanted.committed or self.get(entry_id))):
                 self._unwant(entry_id)
+                if wanted.asks >= _MAX_ASKS:
+                    self._abandon(entry_id)
                 continue
             if wanted.asks == 0 and self._peers.connected(wanted.source):
                 asks[wanted.source].append(entry_id)
@@ -192,6 +203,11 @@ class Supply:
 
     def _has(self, entry_id: bytes) -> bool:
         return entry_id in self._pool.items or entry_id in self._fetched or bool(self._journal.entry_size(entry_id))
+
+    def _abandon(self, entry_id: bytes) -> None:
+        self._abandoned[entry_id] = None
+        if len(self._abandoned) > _MAX_WANTED_PER_SOURCE:
+            del self._abandoned[next(iter(self._abandoned))]
 
     def _unwant(self, entry_id: bytes) -> None:
         self._wanted_from[self._wanted.pop(entry_id).source] -= 1

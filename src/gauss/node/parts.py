@@ -142,5 +142,6 @@ class Parts:
             self.resend(peer)
 
     def resend(self, peer: bytes) -> None:
+        self.context.supply.reconnected()
         self.instances.reconnected(peer)
         self.succession.resend(peer)

@@ -11,6 +11,7 @@ from gauss import wire
 from gauss.base.codec import encode
 from gauss.base.crypto import digest
 from gauss.base.errors import Malformed
+from gauss.engines.dag.keygen import Confirmation
 from gauss.engines.simplex import messages as simplex
 from gauss.model.batches import decode_results
 from gauss.model.checkpoints import Certificate
@@ -108,7 +109,7 @@ class FalseReady(Behaviour):
             new = attempt.config
             lies: list[Control] = [Ready(new.attempt), Ready(self._attempt or bytes(16)), Setup(new.attempt, b"\xc1")]
             lies += Done(_forge_link(self.traitor)), Tick(replica.header.time + 1)
-            self._lies = [wire.Submit(seal(self.traitor.notary, self.traitor.signer, CONTROL, encode(x))) for x in lies]
+            self._lies = [_submit(self.traitor, lie) for lie in lies]
             self._attempt, self._told = new.attempt, set()
         if peer.is_node and peer.key not in self._told:
             self._told.add(peer.key)
@@ -231,16 +232,22 @@ class DagForgery(Behaviour):
 
 
 class BadDealing(Behaviour):
-    """Deals one member of a coming DAG a bad share of the coin's key."""
+    """Deals one member of a coming DAG a bad share of the coin's key, and hurries to confirm that dealing."""
 
     def outgoing(self, peer: Peer, message: wire.Message) -> Iterable[wire.Message]:
-        traitor = self.traitor
-        if isinstance(message, wire.Submit) and message.entry[:33] == CONTROL + traitor.key:
-            control = decode_control(split(message.entry)[2])
-            if isinstance(control, Setup):
-                spoiled = replace(control, data=spoil_dealing(control.data, [control.attempt[0] % 4]))
-                return (wire.Submit(seal(traitor.notary, traitor.signer, CONTROL, encode(spoiled))),)
+        traitor, attempt = self.traitor, self.traitor.node.context.replica.state.attempt
+        if attempt and isinstance(message, wire.Submit) and message.entry[:33] == CONTROL + traitor.key:
+            control, keys = decode_control(split(message.entry)[2]), list(attempt.config.weights)
+            if isinstance(control, Setup) and traitor.key in keys:
+                dealer = keys.index(traitor.key)
+                if (spoiled := spoil_dealing(control.data, [(dealer + 1) % len(keys)])) != control.data:
+                    posts = (spoiled, encode(Confirmation(dealer)))
+                    return [_submit(traitor, replace(control, data=data)) for data in posts]
         return (message,)
+
+
+def _submit(traitor: Traitor, control: Control) -> wire.Submit:
+    return wire.Submit(seal(traitor.notary, traitor.signer, CONTROL, encode(control)))
 
 
 def _emptied(step: Step) -> Step:

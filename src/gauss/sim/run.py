@@ -86,7 +86,7 @@ class Run:
     def _found(self, engine: str) -> Cluster:
         random = self._random
         shapes = (Shape(random, installed_engine(engine)) for _ in range(_TRIES))
-        for shape, faults in ((shape, faults) for shape in shapes for faults in shape.faults):
+        for shape, faults in ((each, faults) for each in shapes for faults in each.faults):
             try:
                 return Cluster(
                     random.getrandbits(64),
