@@ -4,7 +4,7 @@ from gauss.engine import Commit, Durable, Host, Start, encode
 from gauss.engines.raft.messages import Ballot, Base, Slot, Written, decode_stored, decode_term
 
 HISTORY = 128
-"""Committed slots kept for followers that are a little behind. The node brings the others up to date."""
+"""Committed slots kept for followers that are a little behind, and for a node that has yet to apply them."""
 
 
 class Log:
@@ -85,16 +85,12 @@ class Log:
         return False
 
     def durable(self) -> Durable:
-        base = self._base_at(max(self.base, self._handed_over))
-        slots = self.after(base.index)
-        written = [Written(index, slot) for index, slot in enumerate(slots, base.index + 1)]
-        records = [encode(record) for record in (Ballot(self.term, self.vote), base, *written)]
-        return Durable(records, [entry for slot in slots for entry in slot.entries])
-
-    def _base_at(self, index: int) -> Base:
-        return self._base if index == self.base else Base(index, self._slots[index - self.base - 1].term)
+        written = [Written(index, slot) for index, slot in enumerate(self._slots, self.base + 1)]
+        records = [encode(record) for record in (Ballot(self.term, self.vote), self._base, *written)]
+        open_slots = self.after(max(self.base, self._handed_over))
+        return Durable(records, [entry for slot in open_slots for entry in slot.entries])
 
     def _trim(self) -> None:
         if self._handed_over >= self.base + 2 * HISTORY:
-            base = self._base_at(self._handed_over - HISTORY)
-            self._base, self._slots = base, self.after(base.index)
+            index = self._handed_over - HISTORY
+            self._base, self._slots = Base(index, self._slots[index - self.base - 1].term), self.after(index)

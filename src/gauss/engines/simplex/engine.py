@@ -25,14 +25,13 @@ from gauss.engine import (
 from gauss.engines.simplex.chain import Chain
 from gauss.engines.simplex.messages import (
     MAX_BLOCK_ENTRIES,
-    MAX_FETCHED_BLOCKS,
     NULLIFY,
     VOTE,
     Block,
     Blocks,
+    Committed,
     Fetch,
     Finalize,
-    Message,
     Notarization,
     Nullification,
     Nullify,
@@ -45,6 +44,7 @@ from gauss.engines.simplex.messages import (
     decode_stored,
 )
 from gauss.engines.simplex.pacing import MOMENT, Leaders, Timeouts
+from gauss.engines.simplex.peers import Peers
 from gauss.engines.simplex.views import LOOKAHEAD, View, Views
 
 HISTORY = 128
@@ -64,7 +64,6 @@ class Simplex(Engine):
     def __init__(self, host: Host, start: Start) -> None:
         config = start.config
         self._host, self._config, self._key = host, config, host.key
-        self._peers = tuple(key for key in config.weights if key != host.key)
         self._skew = self.setting(config, "clock_skew_ms")
         self._max_entries = self.setting(config, "batch_entries")
         self._max_bytes = self.setting(config, "batch_bytes")
@@ -72,26 +71,20 @@ class Simplex(Engine):
         self._leaders = Leaders(host, config)
         self._chain = Chain(start.last)
         self._views = Views(host, config, self._chain.committed)
+        self._peers = Peers(host, config, self._views, self._chain, self._leaders, self._timeouts)
         self._oldest = self._chain.committed.view
 
         self._changed: dict[int, View] = {}
         self._unsaved: list[Stored] = []
-        self._requests: dict[tuple[bytes, type], Status | Fetch] = {}
-        self._to_all: list[Message] = []
-        self._to_one: dict[bytes, list[Message]] = {}
         self._handed_over: list[Commit] = []
-
-        self._heard_of = 0
         self._waiting: tuple[int, float] | None = None
         """The view in which this member has work, and since when."""
-        self._stalled: tuple[object, float, int] | None = None
-        """Where it is stuck, when it last asked for help, and how often."""
 
         for record in start.records:
             self._restore(decode_stored(record))
-        if self._views.notarization and self._may_finalize(self._views.notarization.block.view):
-            self._finalize(self._views.notarization.block)
-        self._to_all.append(self._status())
+        notarization = self._views.notarization
+        if notarization and notarization.block == self._views.tip and self._may_finalize(self._views.tip.view):
+            self._finalize(self._views.tip)
 
     # The contract.
 
@@ -105,7 +98,7 @@ class Simplex(Engine):
                         self._views.add_vote(sender, item.block, item.signature)
                         self._touch(item.block.view)
                 case Finalize():
-                    self._heard(sender, item.block.view + 1)
+                    self._peers.heard(sender, item.block.view + 1)
                     if self._admits(sender, item.block.view):
                         self._touch(item.block.view).finalizes.setdefault(sender, item.block)
                 case Proposal():
@@ -120,7 +113,7 @@ class Simplex(Engine):
                 case Blocks():
                     self._chain.fill(item.blocks)
                 case Status() | Fetch():
-                    self._requests[sender, type(item)] = item
+                    self._peers.requested(sender, item)
 
     def step(self) -> float | None:
         self._handed_over = []
@@ -134,9 +127,7 @@ class Simplex(Engine):
             deadline = self._lead_or_give_up()
             if view == self._views.current and not self._changed:
                 break
-        self._answer()
-        retry = self._repair()
-        self._flush()
+        retry = self._peers.flush(has_work=self._waiting is not None)
         if self._passed_for_good() >= self._oldest + 2 * HISTORY:
             self._oldest = self._passed_for_good() - HISTORY
             self._views.forget_before(self._oldest)
@@ -153,6 +144,8 @@ class Simplex(Engine):
         views, chain = self._views, self._chain
         voted = [ref for ref in chain.voted if ref.view > chain.committed.view]
         records: list[Stored] = [Proposal(chain.blocks[ref], self._host.sign(VOTE, encode(ref))) for ref in voted]
+        recent = islice(chain.ancestry(chain.committed, 0), HISTORY)
+        records.append(Committed(chain.committed, tuple(block for _, block in recent)))
         if views.notarization:
             records.append(views.notarization)
         for number, view in views.since(self._passed_for_good()):
@@ -164,19 +157,12 @@ class Simplex(Engine):
         return Durable([encode(record) for record in records], entries)
 
     def reconnected(self, peer: bytes) -> None:
-        if peer in self._peers:
-            self._to_one.setdefault(peer, []).append(self._status())
+        self._peers.greet(peer)
 
     # What arrives.
 
-    def _heard(self, sender: bytes, view: int) -> None:
-        if view > self._heard_of:
-            self._heard_of = view
-        if view >= self._views.current - 1:
-            self._leaders.keeps_up(sender)
-
     def _admits(self, sender: bytes, view: int) -> bool:
-        self._heard(sender, view)
+        self._peers.heard(sender, view)
         return view > self._chain.committed.view and self._oldest <= view <= self._views.current + LOOKAHEAD
 
     def _touch(self, number: int) -> View:
@@ -223,7 +209,7 @@ class Simplex(Engine):
         if block.time > self._host.time() + self._skew:
             self._host.count("simplex.time_ahead")
         elif not block.entries or self._host.hold(block.entries, self._leaders.of(number), self._max_bytes):
-            self._to_all.append(Vote(ref, self._cast(ref, block)))
+            self._peers.broadcast(Vote(ref, self._cast(ref, block)))
 
     def _cast(self, ref: Ref, block: Block) -> bytes:
         record = Proposal(block, self._host.sign(VOTE, encode(ref)))
@@ -266,14 +252,14 @@ class Simplex(Engine):
 
     def _finalize(self, ref: Ref) -> None:
         self._touch(ref.view).finalizes[self._key] = ref
-        self._to_all.append(Finalize(ref))
+        self._peers.broadcast(Finalize(ref))
 
     def _nullify(self, number: int, reason: str) -> None:
         self._host.count(reason)
         nullify = Nullify(number, self._host.sign(NULLIFY, encode(number)))
         self._persist(nullify)
         self._own_nullify(nullify)
-        self._to_all.append(nullify)
+        self._peers.broadcast(nullify)
 
     def _pass_over(self, nullification: Nullification) -> None:
         if nullification.view == self._views.current:
@@ -352,83 +338,8 @@ class Simplex(Engine):
 
     def _propose(self, number: int, entries: tuple[bytes, ...]) -> None:
         block = Block(number, self._views.tip, self._host.time(), entries)
-        self._to_all.append(Proposal(block, self._cast(block.ref(), block)))
+        self._peers.broadcast(Proposal(block, self._cast(block.ref(), block)))
         self._views[number].proposed_at = self._host.now()
-
-    # Making up for lost messages.
-
-    def _status(self, is_answer: bool = False) -> Status:
-        views = self._views
-        proposal = views[views.current].proposal
-        gap = views.first_gap(proposal[1]) if proposal else None
-        return Status(self._chain.committed.view, views.tip.view, views.current if gap is None else gap, is_answer)
-
-    def _statements(self, after: int) -> list[Message]:
-        """What this member has said in views after this one that may still matter."""
-        views, key = self._views, self._key
-        said: list[Message] = []
-        for number in dict.fromkeys((self._chain.final.view, views.tip.view)):
-            if number > after and (ref := views[number].finalizes.get(key)):
-                said.append(Finalize(ref))
-        view = views[views.current]
-        if ref := view.votes.get(key):
-            signature = view.tallies[ref].signatures[key]
-            leads = self._leaders.of(ref.view) == key
-            said.append(Proposal(self._chain.blocks[ref], signature) if leads else Vote(ref, signature))
-        if key in view.nullifies.signatures:
-            said.append(Nullify(views.current, view.nullifies.signatures[key]))
-        return said
-
-    def _answer(self) -> None:
-        for (peer, _), request in self._requests.items():
-            answer = self._to_one.setdefault(peer, [])
-            if isinstance(request, Fetch):
-                ancestry = self._chain.ancestry(request.block, request.committed)
-                if blocks := tuple(block for _, block in islice(ancestry, MAX_FETCHED_BLOCKS)):
-                    answer.append(Blocks(blocks))
-                continue
-            self._heard(peer, request.lacks)
-            answer += self._views.certificates(request.tip, request.lacks)
-            answer += self._statements(request.committed)
-            if not request.is_answer and (request.tip > self._views.tip.view or request.lacks > self._views.current):
-                answer.append(self._status(is_answer=True))
-        self._requests.clear()
-
-    def _repair(self) -> float | None:
-        """Ask the peers when progress is due and none comes: soon if one is known to be ahead. Return when next."""
-        chain, status, now = self._chain, self._status(), self._host.now()
-        behind = self._heard_of > self._views.current or status.lacks < self._views.current or bool(chain.missing)
-        if not behind and self._waiting is None:
-            self._stalled = None
-            return None
-        place = self._views.current, chain.committed.view, chain.missing, behind and self._waiting is None
-        if self._stalled is None or self._stalled[0] != place:
-            self._stalled = place, now, 0
-        _, since, tries = self._stalled
-        if now < (due := since + self._timeouts.retry(tries, behind)):
-            return due
-        self._host.count("simplex.resend")
-        self._to_all += [status, *self._statements(chain.committed.view)]
-        if chain.missing:
-            self._host.count("simplex.block_fetched")
-            self._to_all.append(Fetch(chain.missing, chain.committed.view))
-        self._heard_of = 0
-        if self._waiting is None:
-            # A faulty peer's word must not keep an idle member asking.
-            self._stalled = None
-            return None
-        self._stalled = place, now, tries + 1
-        return now + self._timeouts.retry(tries + 1, behind)
-
-    def _flush(self) -> None:
-        """Send each peer at most one message."""
-        to_all, to_one = self._to_all, self._to_one
-        self._to_all, self._to_one = [], {}
-        if to_all:
-            self._host.send([peer for peer in self._peers if peer not in to_one], encode(to_all))
-        for peer, messages in to_one.items():
-            if messages or to_all:
-                self._host.send((peer,), encode(messages + to_all))
 
     # Records.
 
@@ -464,3 +375,7 @@ class Simplex(Engine):
                 self._views.add_notarized(record.block, record)
             case Nullification() if record.view > committed:
                 self._views.add_nullification(record)
+            case Committed():
+                self._chain.blocks.update((block.ref(), block) for block in record.ancestry)
+                self._chain.finalize(record.block)
+                self._views.add_notarized(record.block)
