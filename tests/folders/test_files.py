@@ -63,7 +63,8 @@ def test_files_read_the_same_however_an_editor_saves_them(home, genesis, form):
         (b'lisen = "a:1"', "unknown key 'lisen'; the nearest valid one is 'listen'"),
         (b'listen = "a:1"\nLOG-FORMAT = "json"', "unknown key 'LOG-FORMAT'; the nearest valid one is 'log_format'"),
         (b'listen = "a:1"\nkeep = -1', "keep"),
-        (b'listen = "a:1"\nkeep = "most"', "keep"),
+        (b'listen = "a:1"\nkeep = "most"', "keep cannot be 'most'; the words that it takes are 'all'"),
+        (b'listen = "a:1"\nlog_format = "JSON"', "'text', 'json'"),
         (b'listen = "a:1"\ncommand_seconds = nan', "command_seconds"),
         (b'listen = "a"', "write HOST:PORT"),
         (b"listen = a:1", "line 1"),
@@ -85,6 +86,7 @@ def test_a_wrong_setting_is_refused_with_its_file_and_cause(home, text, message)
     [
         (b"7101", b"7109", "do not hash to its id"),
         (b"address", b"adress", "nearest valid one is 'address'"),
+        (b'nonce = "', b'nonce = "0', "Expected 32 hexadecimal digits - at `nonce`"),
         (b"height", b"hieght", "nearest valid one is 'height'"),
     ],
 )

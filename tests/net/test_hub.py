@@ -5,6 +5,7 @@ import socket
 import ssl
 import struct
 import subprocess
+import time
 from contextlib import AsyncExitStack
 
 import pytest
@@ -382,5 +383,18 @@ def test_a_dial_may_be_cancelled_at_any_moment(run):
             await asyncio.sleep(0.002)
             await client.hub.shut_down()
         await until(lambda: not server.open)
+
+    run(story)
+
+
+def test_a_stall_of_the_diallers_own_loop_is_not_taken_for_a_silent_peer(run, monkeypatch):
+    monkeypatch.setattr(hub, "_TICK_SECONDS", 0.01)
+
+    async def story(bench):
+        await bench.listener()
+        dial = asyncio.create_task(bench.party().hub.connect(bench.address))
+        await asyncio.sleep(0)
+        time.sleep(2 * hub._CONNECT_TICKS * hub._TICK_SECONDS)
+        assert await dial
 
     run(story)

@@ -1,10 +1,11 @@
 """Durable writes, and the one reader for every file that people edit."""
 
 import os
+import re
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 
@@ -41,25 +42,32 @@ def read_settings(path: Path, kind: type[T]) -> T:
     try:
         return msgspec.convert(table, kind)
     except msgspec.ValidationError as error:
-        problem = next(_misspellings(table, kind), None) or str(error).replace("`$.", "`")
-        raise Invalid(f"{path}: {problem}") from None
+        raise Invalid(f"{path}: {next(_misspellings(table, kind), None) or _plainly(error)}") from None
 
 
-def _misspellings(value: object, kind: Any) -> Iterator[str]:
+def _plainly(error: msgspec.ValidationError) -> str:
+    text = re.sub(r"`str` matching regex '\^\[.*\{(\d+)\}.*'", r"\1 hexadecimal digits", str(error))
+    return re.sub(r"`str` matching regex '.*'", "pairs of hexadecimal digits", text).replace("`$.", "`")
+
+
+def _misspellings(value: object, kind: Any, name: str = "") -> Iterator[str]:
     import difflib
 
     if isinstance(value, dict) and isinstance(kind, type) and issubclass(kind, msgspec.Struct):
         fields = {field.encode_name: field.type for field in msgspec.structs.fields(kind)}
         for key, inner in value.items():
             if key in fields:
-                yield from _misspellings(inner, fields[key])
+                yield from _misspellings(inner, fields[key], key)
             else:
                 [nearest] = difflib.get_close_matches(key[:80].lower(), fields, n=1, cutoff=0)
                 yield f"unknown key {key[:80]!r}; the nearest valid one is {nearest!r}"
+    elif get_origin(kind) is Literal:
+        if isinstance(value, str) and value not in get_args(kind):
+            yield f"{name} cannot be {value[:80]!r}; the words that it takes are {', '.join(map(repr, get_args(kind)))}"
     else:
         for argument in get_args(kind):
             for item in value if isinstance(value, list) else [value]:
-                yield from _misspellings(item, argument)
+                yield from _misspellings(item, argument, name)
 
 
 def render(table: msgspec.Struct, comment: str) -> bytes:

@@ -81,6 +81,9 @@ class Connection(asyncio.Protocol):
             transport.close()
             return
         self.transport = cast(asyncio.Transport, transport)
+        if hasattr(transport, "max_size"):
+            # asyncio's own transport allocates this much for every read, and its default makes malloc map memory.
+            transport.max_size = 64 * limits.KIB
         sock = transport.get_extra_info("socket")
         with suppress(OSError):  # The peer has gone already, and the transport is about to say so.
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

@@ -22,7 +22,7 @@ from gauss.net.handshake import Handshake
 MAX_HANDSHAKES = 512
 HANDSHAKE_SECONDS = 10.0
 
-_CONNECT_SECONDS = 3.5
+_CONNECT_TICKS, _TICK_SECONDS = 14, 0.25
 _LINGER_SECONDS = 2.0
 _FIRST_RETRY, _LAST_RETRY = 0.02, 2.0
 _NODES_HEADROOM = 4 * limits.MAX_MEMBERS  # Clients that take every connection cannot keep validators out.
@@ -208,10 +208,18 @@ class Hub:
         return self._dialled.get(connection.key, connection)
 
     async def _plug(self, connection: Connection, host: str, port: int) -> None:
+        dial = self._loop.create_task(self._loop.create_connection(lambda: connection, host, port))
         try:
-            async with asyncio.timeout(_CONNECT_SECONDS):
-                await self._loop.create_connection(lambda: connection, host, port)
+            # Patience is counted in ticks, so that a stall of this very loop is not taken for a silent peer.
+            for _ in range(_CONNECT_TICKS):
+                await asyncio.wait([dial], timeout=_TICK_SECONDS)
+                if dial.done():
+                    dial.result()
+                    return
+            raise TimeoutError
         except BaseException:
+            dial.cancel()
+            connection.abort()
             # Cancelled just as it connects, uvloop closes the socket and never tells the protocol.
             connection.connection_lost(None)
             raise
@@ -233,7 +241,8 @@ class Hub:
             if reached not in self._dialled:
                 try:
                     reached = (await self._connect(address, key)).key
-                    self.failures.pop(address, None)
+                    if self.failures.pop(address, None):
+                        _log.info("reached %s", address)
                 except GaussError as error:
                     if str(error) != str(self.failures.get(address)):
                         _log.info("cannot reach %s", error)
