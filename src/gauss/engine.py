@@ -126,7 +126,7 @@ class Start:
     """The one in force after `last`."""
     setup: Sequence[Post] = ()
     last: Commit | None = None
-    """The last commit that the node has applied. The engine may have handed over later ones before a crash."""
+    """The last commit that the node has on disk. The engine may have handed over later ones before a crash."""
     records: Sequence[bytes] = ()
     """The newest `Durable.records`, then all that was persisted since. Empty if this member has never taken part."""
     transition: Transition | None = None
@@ -193,7 +193,7 @@ class Engine(ABC):
 
     @abstractmethod
     def durable(self) -> Durable:
-        """Sum up the records so far. A later `Start.last` is at least the last commit that the node has applied."""
+        """Sum up the records so far. A later `Start.last` is at least the last commit handed over by now."""
 
     def reconnected(self, peer: bytes) -> None:  # noqa: B027
         """A connection to `peer` has opened. Whatever was sent to it before may be lost."""

@@ -20,7 +20,7 @@ def diverged(journal: Journal, height: int, against: str) -> str:
         last = step.header.position
         first = min(before.header.position + 1, last) if before else min(1, last) if height == 1 else last
         where = f"position {last}" if first == last else f"positions {first} to {last}"
-        where += f" (height {height}), in {_methods(journal.bodies(height)) or 'a timer or migration'}"
+        where += f" (height {height}), in {methods_in(journal.bodies(height)) or 'a timer or migration'}"
     return f"the application diverged from {against} at {where}. {_REMEDY}"
 
 
@@ -28,7 +28,7 @@ def hung(position: int, method: str) -> str:
     return f"the command {method[:80]!r} at position {position} did not return in time. {_REMEDY}"
 
 
-def _methods(entries: Iterable[bytes | None]) -> str:
+def methods_in(entries: Iterable[bytes | None]) -> str:
     methods: dict[str, None] = {}
     for entry in entries:
         try:

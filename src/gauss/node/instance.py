@@ -1,7 +1,7 @@
 """One running engine, and the `Host` that it is given."""
 
 from collections import deque
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 
 from gauss import wire
 from gauss.base.codec import decoder, encode
@@ -21,20 +21,20 @@ MAX_UNAPPLIED = 4096
 
 
 class Instance:
-    def __init__(self, context: Context, engine: type[Engine], start: Start) -> None:
+    def __init__(self, context: Context, engine: type[Engine], start: Start, unapplied: Sequence[Commit]) -> None:
         world = context.world
         self._context, self._outbox, self._pool = context, context.outbox, context.pool
         self.id, self.epoch = start.config.instance, start.config.epoch
         self.topic = notes.engine_topic(start.config)
         self.key, self.random, self.group = context.me, world.random, world.crypto.group
         self.now, self.time, self.secret = world.now, world.time, world.signer.secret
-        self.connected, self.hold = context.outbox.connected, context.supply.hold
+        self.connected = context.outbox.connected
         self.in_force = False
         """Only the instance whose log is being executed is given work."""
         self.pressed = False
         """A seamless change needs commits, with or without entries."""
-        self.commits: deque[Commit] = deque()
-        self.committed: set[bytes] = set()
+        self.commits: deque[Commit] = deque(unapplied)
+        self.committed = {entry for commit in unapplied for entry in commit.entries}
         """The entries of those commits."""
         self.index = start.last.index if start.last else 0
         self.engine = engine(self, start)
@@ -43,6 +43,13 @@ class Instance:
         commit = self.commits.popleft()
         self.committed.difference_update(commit.entries)
         return commit
+
+    def durable(self) -> tuple[list[tuple[bytes, bytes]], list[bytes]]:
+        """Notes and entry ids. An engine may forget what it has handed over, so unapplied commits are among them."""
+        durable = self.engine.durable()
+        records = [(self.topic, record) for record in durable.records]
+        records += [(self.topic + notes.UNAPPLIED, encode(commit)) for commit in self.commits]
+        return records, [*sorted(durable.entries), *(entry for commit in self.commits for entry in commit.entries)]
 
     def send(self, peers: Iterable[bytes], message: bytes) -> None:
         self._outbox.send(peers, wire.EngineMessage(self.id, message))
@@ -69,7 +76,16 @@ class Instance:
     ) -> tuple[bytes, ...]:
         if not self.in_force or not self._pool.ready:
             return ()
-        return self._context.supply.propose(exclude, self.committed, max_entries, max_bytes, want)
+        entries = self._context.supply.propose(exclude, self.committed, max_entries, max_bytes, want)
+        if entries:
+            self._outbox.require_sync()
+        return entries
+
+    def hold(self, entries: Collection[bytes], source: bytes, max_bytes: int) -> bool:
+        held = self._context.supply.hold(entries, source, max_bytes)
+        if held and entries:
+            self._outbox.require_sync()
+        return held
 
     def sign(self, kind: bytes, data: bytes) -> bytes:
         return self._context.notary.sign(self._context.world.signer, self._purpose(kind), data)

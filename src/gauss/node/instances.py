@@ -1,6 +1,7 @@
 """Starts and stops engines as the control state demands: the one in force, the one before it, and the one to come."""
 
 from collections import defaultdict
+from dataclasses import replace
 from math import inf
 
 from gauss import wire
@@ -109,10 +110,15 @@ class Instances:
         records = [(topic, record) for topic, kept in self.dormant.items() for record in kept]
         entries: list[bytes] = []
         for instance in self.running.values():
-            durable = instance.engine.durable()
-            records += [(instance.topic, record) for record in durable.records]
-            entries += [*sorted(durable.entries), *(entry for commit in instance.commits for entry in commit.entries)]
+            own_records, own_entries = instance.durable()
+            records += own_records
+            entries += own_entries
         return records, entries
+
+    @property
+    def sealing(self) -> bool:
+        """Whether an engine has gone on to a configuration that the node has not reached."""
+        return any(commit.sealed for instance in self.running.values() for commit in instance.commits)
 
     def _left_seamlessly(self, state: ControlState) -> Configuration | None:
         """A leaver's engine goes on answering for the rounds of the old configuration, but is not started again."""
@@ -126,9 +132,11 @@ class Instances:
         except MissingCode as error:
             self.missing = str(error)
             return
-        records = self.dormant.pop(notes.engine_topic(start.config), [])
-        start = Start(start.config, start.setup, start.last, records, start.transition)
-        self.running[start.config.instance] = Instance(context, engine, start)
+        topic, applied = notes.engine_topic(start.config), start.last.index if start.last else 0
+        saved = map(notes.decode_commit, self.dormant.pop(topic + notes.UNAPPLIED, ()))
+        unapplied = [commit for commit in saved if commit.index > applied]
+        start = replace(start, last=unapplied[-1] if unapplied else start.last, records=self.dormant.pop(topic, []))
+        self.running[start.config.instance] = Instance(context, engine, start, unapplied)
         frontier = wire.Frontier(context.history.height, context.replica.state.linked, fresh=True)
         context.outbox.send(start.config.weights, frontier)
         log.debug("started %s for epoch %d", start.config.engine, start.config.epoch)
@@ -139,7 +147,8 @@ class Instances:
         state = self._context.replica.state
         if instance.id in (state.config.instance, state.attempt and state.attempt.config.instance):
             # It may have to run again, and must not have forgotten its votes.
-            self.dormant[instance.topic] = list(instance.engine.durable().records)
+            for topic, record in instance.durable()[0]:
+                self.dormant[topic].append(record)
 
     def _drain(self, instance: Instance) -> None:
         while instance.commits and instance.epoch < self._context.replica.state.config.epoch:

@@ -4,7 +4,6 @@ from math import inf
 
 from gauss import wire
 from gauss.model.genesis import Genesis
-from gauss.node import notes
 from gauss.node.context import Context
 from gauss.node.outbox import Connection
 from gauss.node.parts import Parts
@@ -77,6 +76,5 @@ class Node:
         return None if wake == inf else max(wake, now)
 
     def close(self) -> None:
-        self.context.outbox.persist(notes.BARRIER, b"")
         self.context.journal.flush()
         self.context.journal.close()

@@ -2,7 +2,7 @@
 
 from gauss.base.codec import Count, Key, Record, Signature, decoder
 from gauss.model.configuration import Configuration
-from gauss.model.history import Link
+from gauss.model.history import Commit, Link
 from gauss.wire import Evidence
 
 LINK = b"link"
@@ -11,10 +11,10 @@ SIGNATURE = b"signature"
 """A `Seen`: what lets a stopped node prove its last certified state."""
 EVIDENCE = b"evidence"
 """An `Evidence` against a member."""
-BARRIER = b"barrier"
-"""Empty. It makes everything before it durable."""
 ENGINE = b"engine"
 """The start of the topic of an engine's own records: see `engine_topic`."""
+UNAPPLIED = b"unapplied"
+"""After an engine's topic: a `Commit` that it had handed over and that the node had not applied."""
 
 
 class Seen(Record, frozen=True):
@@ -33,6 +33,7 @@ def epoch_of(topic: bytes) -> int:
     return int.from_bytes(topic[len(ENGINE) : len(ENGINE) + 8], "big")
 
 
+decode_commit = decoder(Commit)
 decode_link = decoder(Link)
 decode_seen = decoder(Seen)
 decode_evidence = decoder(Evidence)

@@ -62,6 +62,11 @@ class Outbox:
         self._journal.put_note(topic, data)
         self._must_sync = True
 
+    def require_sync(self) -> None:
+        """Send nothing more until all that the journal has been given is on disk."""
+        self._journal.require_sync()
+        self._must_sync = True
+
     def reply(self, connection_id: int, message: wire.Message) -> None:
         if connection := self.connections.get(connection_id):
             self._queue(connection, encode(message))

@@ -7,7 +7,6 @@ from gauss.engine import check_configuration, founder
 from gauss.model.control import Attempt
 from gauss.model.history import Post
 from gauss.model.orders import Ready, Setup
-from gauss.node import notes
 from gauss.node.context import Context, log
 from gauss.node.instances import Instances
 from gauss.node.intake import Intake
@@ -62,7 +61,7 @@ class Preparation:
         if not self.obstacle:
             if self._promised != self._attempt:
                 self._promised = self._attempt
-                context.outbox.persist(notes.BARRIER, b"")
+                context.outbox.require_sync()
             self._intake.submit(Ready(self._attempt))
 
     def _own_attempt(self) -> Attempt | None:

@@ -122,7 +122,7 @@ class Progress:
     def _rebase(self) -> None:
         """Write again all that must outlive the log before this height."""
         context = self._context
-        if context.history.height <= context.journal.base:
+        if context.history.height <= context.journal.base or self._parts.instances.sealing:
             return
         records, entries = self._parts.instances.durable()
         records += [(notes.LINK, encode(link)) for link in context.chain.links]

@@ -39,7 +39,7 @@ class Succession:
             own = wire.Endorse(config.number, bool(header.successor), digest, context.history.sign(digest))
             if own != self._own:
                 self._own = own
-                context.outbox.persist(notes.BARRIER, b"")
+                context.outbox.require_sync()
                 context.outbox.send(context.roster.insiders, own)
                 self._endorsements.add(context.me, own)
         if not (state.ended and context.roster.member and context.chain.newest.number >= state.config.number):

@@ -92,6 +92,10 @@ class Journal:
         self._tail.add(Kind.NOTE, b"%c%b%b" % (len(topic), topic, data))
         self._must_sync |= sync
 
+    def require_sync(self) -> None:
+        """Have the next flush sync, if anything is not on disk yet."""
+        self._must_sync |= self._tail.synced < self._tail.end
+
     def put_entry(self, entry_id: bytes, entry: bytes) -> None:
         if entry_id not in self._entries:
             tail = self._tail

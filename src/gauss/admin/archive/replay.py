@@ -12,7 +12,7 @@ from gauss.execution.executor import Executor, Restorer
 from gauss.folders.code import Source, load_source
 from gauss.model.configuration import AppPin
 from gauss.model.history import Header
-from gauss.node.diagnosis import _methods as methods
+from gauss.node.diagnosis import methods_in
 from gauss.node.replica import Replica
 
 
@@ -60,6 +60,6 @@ class Replay:
 def _difference(before: Header, ours: Header, theirs: Header, entries: Sequence[bytes]) -> str:
     fields = [name for name in Header.__struct_fields__ if getattr(ours, name) != getattr(theirs, name)]
     return (
-        f"running {methods(entries) or 'it'} again, after position {before.position}, gives another header "
+        f"running {methods_in(entries) or 'it'} again, after position {before.position}, gives another header "
         f"(in {' and '.join(fields)}), so the application is not deterministic or the record is false"
     )
