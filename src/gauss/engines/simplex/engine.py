@@ -293,7 +293,8 @@ class Simplex(Engine):
             self._nullify(number, "simplex.nullify_joined")
             return None
         may_propose = leader == self._key and self._key not in view.votes
-        if may_propose and self._is_stranded():
+        # A member that is a quorum alone would go on declining, view after view, within one step.
+        if may_propose and self._is_stranded() and not self._config.is_quorum((self._key,)):
             self._nullify(number, "simplex.turn_declined")
             return None
         if may_propose and host.has_work() and (entries := self._take_entries()):
