@@ -168,10 +168,10 @@ class LiveHistory(History):
                     camps[claim].add(peer.key)
             waited = time.monotonic() - began
             silent = camps.pop(None, set())
-            enough = self._rule(silent.union(*camps.values()) if waited < PATIENCE or len(camps) > 1 else ())
+            able = (silent if waited < PATIENCE else set()).union(*camps.values())
+            enough = self._config.overrules if len(camps) > 1 else self._rule(able)
             if agreed := next((claim for claim, keys in camps.items() if enough(keys)), None):
-                if len(camps) == 1 or self._config.overrules(camps[agreed]):
-                    return agreed
+                return agreed
             if len(camps) > 1 and (not silent or waited > self._timeout):
                 return None
             if not silent or waited > self._timeout:

@@ -1,0 +1,79 @@
+"""Backups from a real cluster, with what one validator sends altered on the way."""
+
+import os
+from contextlib import ExitStack
+
+import pytest
+from msgspec.structs import replace
+
+from gauss import wire
+from gauss.admin.archive import live
+from gauss.admin.archive.backup import backup_history, write_backup
+from gauss.admin.archive.peers import Peer
+from gauss.base.errors import Unavailable
+
+
+def flipped(data):
+    return data[:-1] + bytes([data[-1] ^ 1])
+
+
+# Each has the kind of message that it alters, and what it sends instead. None is silence.
+LIES = {
+    "entries": (wire.Bodies, lambda m: wire.Bodies(tuple(map(flipped, m.entries)))),
+    "headers": (wire.Feed, lambda m: wire.Feed(replace(m.step, header=replace(m.step.header, position=99)))),
+    "commits": (wire.Feed, lambda m: wire.Feed(replace(m.step, commit=replace(m.step.commit, entries=())))),
+    "parts": (wire.Part, lambda m: replace(m, data=flipped(m.data)) if m.index else m),
+    "manifests": (wire.Part, lambda m: replace(m, data=flipped(m.data))),
+    "digests": (wire.Vouch, lambda m: replace(m, headers=tuple(map(flipped, m.headers)))),
+    "signatures": (wire.Vouch, lambda m: replace(m, signature=flipped(m.signature))),
+    "a head far off": (wire.Checkpoints, lambda m: replace(m, height=10**9)),
+    "no head": (wire.Checkpoints, lambda m: wire.Checkpoints((), 0, 0)),
+    "no parts": (wire.Part, lambda m: None),
+    "no entries": (wire.Bodies, lambda m: None),
+    "no word": (wire.Vouch, lambda m: None),
+}
+
+
+class Altered:
+    def __init__(self, channel, kind, alter):
+        self.send, self._receive, self._kind, self._alter = channel.send, channel.receive, kind, alter
+        self.lies = 0
+
+    def receive(self, timeout):
+        message = self._receive(timeout)
+        if not isinstance(message, self._kind):
+            return message
+        self.lies += 1
+        return self._alter(message)
+
+
+def back_up(cluster, file, lie, liars):
+    with cluster.connect(key=cluster.folder / "admin.key") as db, ExitStack() as stack:
+        chain, peers, channels = db.chain(whole=True), [], []
+        for member in sorted(chain.newest.members, key=lambda member: member.name):
+            channel = stack.enter_context(db.channel(member.key))
+            channels.append(Altered(channel, *LIES[lie]) if member.name in liars else channel)
+            peers.append(Peer(member.name, member.key, channels[-1], patience=0.5))
+        write_backup(file, live.LiveHistory(db.genesis, chain, peers, [cluster.folder], timeout=60))
+        return channels[0].lies
+
+
+def test_one_validator_that_lies_or_stalls_is_passed_over_and_all_of_them_leave_no_file(make_cluster, tmp_path):
+    cluster = make_cluster(checkpoint_bytes=1_000_000)
+    with cluster.connect() as db:
+        db.put("large", os.urandom(600_000))
+        while not all(report.checkpoint for report in db.inspect().reports.values()):
+            db.cas("large", b"never", bytes(300_000))
+        for _ in range(5):
+            db.incr("count")
+    state = cluster.agree()["nodes"]["v1"]["digest"]
+    lies = 0
+    for lie in LIES:
+        lies += bool(back_up(cluster, tmp_path / lie, lie, ["v1"]))
+        with backup_history(tmp_path / lie, cluster.genesis) as history:
+            history.verify()
+            assert history.checkpoint and history.last.state.hex() == state, lie
+    assert lies >= len(LIES) - 3
+    with pytest.raises(Unavailable, match=r"no validator supplied.*v4: as it tells it"):
+        back_up(cluster, tmp_path / "none", "entries", cluster.names)
+    assert not (tmp_path / "none").exists() and not list(tmp_path.glob(".gauss-backup-*"))
