@@ -239,7 +239,7 @@ def test_however_batches_are_delayed_or_repeated_each_call_runs_at_most_once_and
             question = asker.batch(call(".outcome", session=session.id, sequence=batch.sequence, index=index))
             status = answers(deliver(asker, question).results)[0][0]
             tag = f"{sessions.index(session)}/{batch.sequence}/{index}"
-            has_run = tag in machine.executor._program.app.log.values()
+            has_run = tag in machine.executor._runner.program.app.log.values()
             assert status == UNKNOWN or has_run == (status == RAN)
             told.setdefault(tag, has_run)
         else:

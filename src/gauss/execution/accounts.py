@@ -49,7 +49,6 @@ class Expiry:
 
     def due(self, time: int, most: int) -> list[bytes]:
         """Some of the keys whose time is at most this."""
-        first = self.table.first()
-        if first is None or int.from_bytes(first[:9]) > time:
+        if not self.table.count or int.from_bytes(self.table.first()[:9]) > time:
             return []
         return [key[9:] for key, _ in zip(self.table.keys(None, (time + 1).to_bytes(9)), range(most), strict=False)]

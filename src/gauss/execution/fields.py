@@ -4,7 +4,8 @@ import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar, get_args, get_origin, overload
+from itertools import repeat
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_args, get_origin, overload
 
 import msgspec
 
@@ -18,6 +19,9 @@ V = TypeVar("V")
 T = TypeVar("T")
 
 _INT_OFFSET = 1 << 63
+
+# The encoder's results keep half as much memory again as they use. Joining one to nothing makes an exact copy.
+_join = b"".join
 
 
 @dataclass(frozen=True)
@@ -115,9 +119,6 @@ class Map(MutableMapping[K, V]):
             raise KeyError(key)
         return value
 
-    def __setitem__(self, key: K, value: V) -> None:
-        self._put(key, value)
-
     def __delitem__(self, key: K) -> None:
         if not self.discard(key):
             raise KeyError(key)
@@ -145,7 +146,7 @@ class Map(MutableMapping[K, V]):
                 self[key] = value
             return
         state = self._state
-        datas = list(map(self._encode, rows.values()))
+        datas = list(map(_join, zip(map(self._encode, rows.values()), repeat(b""))))
         if (size := max(map(len, datas))) > MAX_ROW_BYTES:
             raise too_large(size)
         try:
@@ -203,7 +204,7 @@ class Map(MutableMapping[K, V]):
     def _put(self, key: Any, value: Any) -> None:
         if type(key) is not self._kind or not key.isascii() or len(key) > MAX_KEY_BYTES:
             check_key(key, self._kind)
-        data = self._encode(value)
+        data = _join((self._encode(value), b""))
         if len(data) > MAX_ROW_BYTES:
             raise too_large(len(data))
         # A value that could not be read back would break every later command that touches it.
@@ -220,6 +221,13 @@ class Map(MutableMapping[K, V]):
             state.payloads.append(data)
         if self._mutable:
             self._hold(key, value)
+
+    if TYPE_CHECKING:
+
+        def __setitem__(self, key: K, value: V) -> None: ...
+
+    else:
+        __setitem__ = _put
 
     def _discard(self, key: Any) -> bool:
         if type(key) is not self._kind:

@@ -11,6 +11,8 @@ from gauss.execution.builtin import Description, Signature
 from gauss.execution.context import Context
 from gauss.execution.state import State
 from gauss.execution.timers import Timers
+from gauss.execution.values import encode_any
+from gauss.model.access import Grant
 from gauss.model.configuration import AppPin
 
 
@@ -64,8 +66,19 @@ class Program:
                     "keep that method, or cancel the timer in migrate()"
                 ) from None
 
+    def forbids(self, grant: Grant, name: str) -> str:
+        """Why this role may not call this method, if it may not."""
+        if grant.methods and name not in grant.methods:
+            return f"{grant.name} may call only {', '.join(grant.methods)}"
+        if not grant.write and self.methods[name].writes:
+            return f"{grant.name} may only read, and {name} is a command"
+        if grant.prefixes and not self.cls.checks_prefixes:
+            return f"{grant.name} is limited to key prefixes, which {self.pin.name} does not check; grant by method"
+        return ""
+
     @cached_property
-    def description(self) -> Description:
+    def description(self) -> bytes:
+        """An encoded `Description`."""
         methods = api.methods(self.cls)
         kinds = [_describable(kind) for method in methods.values() for kind in method.types.values()]
         listed, definitions = msgspec.json.schema_components(kinds)
@@ -76,7 +89,7 @@ class Program:
             returns = parameters.pop("return")
             required = tuple(each.name for each in method.parameters if each.default is each.empty)
             signatures[name] = Signature(method.writes, method.__doc__ or "", parameters, required, returns)
-        return Description(self.pin, signatures, definitions)
+        return encode_any(Description(self.pin, signatures, definitions))
 
 
 def _describable(kind: Any) -> Any:

@@ -50,7 +50,9 @@ class Guard:
         """A subclass that does the same, watched."""
         if cls not in self._guarded:
             marked = methods(cls) | timers(cls)
-            body = {name: Method(self._watch(name, method.function), method.kind) for name, method in marked.items()}
+            body: dict[str, object] = {
+                name: Method(self._watch(name, method.function), method.kind) for name, method in marked.items()
+            }
             migrate = self._watch("migrate", cls.migrate)
             self._guarded[cls] = type(cls.__name__, (cls,), {**body, "migrate": migrate, "__module__": cls.__module__})
         return self._guarded[cls]

@@ -1,0 +1,234 @@
+"""Runs methods: each command whole or not at all, with its effects taken into the digest and the history."""
+
+import logging
+from collections.abc import Callable, Collection
+
+from blake3 import blake3
+from msgspec.structs import astuple
+
+from gauss.base import limits
+from gauss.base.codec import decoder, encode
+from gauss.base.errors import Denied, Invalid, Malformed, QuotaExceeded
+from gauss.execution import builtin
+from gauss.execution.app import App
+from gauss.execution.context import Context
+from gauss.execution.faults import QueryWrote, ResultTooLarge, failure_of, is_local
+from gauss.execution.history import History
+from gauss.execution.idempotency import Idempotency
+from gauss.execution.methods import printable
+from gauss.execution.program import Program
+from gauss.execution.sessions import Sessions
+from gauss.execution.state import NIL, State
+from gauss.execution.timers import Timers
+from gauss.execution.values import encode_any
+from gauss.model.access import Grant
+from gauss.model.batches import Batch, Call, Failure, Fault
+from gauss.model.configuration import AppPin
+
+log = logging.getLogger("gauss")
+
+_AGAIN = Failure(Fault.AGAIN, "")
+_CANCELLED = Failure(Fault.CANCELLED, "")
+_MAX_NOTES = 128
+
+# What is left for values and messages when every call of a full batch has a failure.
+_ROOM = limits.MAX_RESULT_BYTES - 16 * limits.MAX_BATCH_CALLS
+
+_decode_request = decoder(builtin.Request)
+
+
+class _NoRoom(BaseException):
+    """The batch's results are full."""
+
+
+class Runner:
+    def __init__(self, pin: AppPin, cls: type[App]) -> None:
+        self.position = 0
+        self.digest = bytes(32)
+        self.quota = limits.DEFAULT_QUOTA_BYTES
+        self.method: str | None = None
+        """The one that is running."""
+        self.state = State()
+        self.timers = Timers(self.state)
+        self.context = Context(self.state, self.timers)
+        self.program = Program(pin, cls, self.state, self.context)
+        self.sessions = Sessions()
+        self.idempotency = Idempotency()
+        self.history = History()
+
+    def run_batch(
+        self, entry_id: bytes, author: bytes, grant: Grant, batch: Batch, calls: list[Call], cancelled: Collection[int]
+    ) -> tuple[bytes, bytes, dict[int, str]]:
+        """Returns the results, the same without those of queries, and the notes.
+
+        This is the hottest loop in a node, so the path of a call that succeeds calls as little as it can.
+        """
+        state, context, program, quota = self.state, self.context, self.program, self.quota
+        meter, undo, borrowed, writes, topics = state.meter, state.undo, state.borrowed, state.writes, state.topics
+        app, methods = program.app, program.methods
+        if not grant.write or grant.methods or grant.prefixes:
+            methods = {name: method for name, method in methods.items() if not program.forbids(grant, name)}
+        context.caller, context.prefixes = grant.name, grant.prefixes
+        values = [NIL] * len(calls)
+        failures = {index: _CANCELLED for index in range(len(calls)) if index in cancelled} if cancelled else {}
+        notes: dict[int, str] = {}
+        reads: list[int] = []
+        ends: list[int] = []  # How many events there are after each command.
+        position, room = self.position, _ROOM
+
+        for index, call in enumerate(calls):
+            if index in cancelled:
+                continue
+            method = methods.get(call.method)
+            written, emitted, size = len(writes), len(topics), meter.size
+            is_command, asked, known = False, None, None
+            try:
+                if method is None:
+                    value = self._run_own(author, grant, batch, call, position)
+                else:
+                    self.method = call.method
+                    try:
+                        arguments = astuple(method.decode(call.arguments))
+                    except BaseException as error:
+                        raise error if is_local(error) else method.explain(bytes(call.arguments)) from None
+                    if call.idempotency_key is not None and method.writes:
+                        asked = call.idempotency_key, encode_any((call.method, arguments))
+                        known = self.idempotency.find(author, *asked)
+                    if known is None:
+                        is_command = method.writes
+                        context.position = position + 1 if is_command else position
+                        value = method.encode(method.call(app, context, *arguments))
+                        if borrowed:
+                            state.settle()
+                    else:
+                        value = known
+                if len(value) > room:
+                    if len(value) > _ROOM and method is not None:
+                        raise ResultTooLarge(f"{len(value)} bytes are over the limit of {_ROOM}; return it in pages")
+                    # An outcome is a little larger than the result in it, and must still fit when it comes first.
+                    if room < _ROOM:
+                        raise _NoRoom
+                if not is_command:
+                    if undo or len(topics) > emitted:
+                        raise QueryWrote(f"{call.method} is a query, but it changed something; make it a command")
+                elif meter.size > quota and meter.size > size:
+                    raise _over_quota(quota)
+            except BaseException as error:
+                if is_local(error):
+                    raise
+                state.roll_back(written, emitted)
+                failure, note = failure_of(error)
+                room -= len(failure.detail.encode())
+                if isinstance(error, _NoRoom) or room < 0:
+                    # The rest are put off too, so that none runs ahead of an earlier one.
+                    failures = dict.fromkeys(range(index, len(calls)), _AGAIN) | failures
+                    break
+                failures[index] = failure
+                if note and len(notes) < _MAX_NOTES:
+                    notes[index] = note
+            else:
+                values[index] = value
+                room -= len(value)
+                undo.clear()
+                if known is None:
+                    if not is_command:
+                        reads.append(index)
+                    elif asked:
+                        self.idempotency.remember(author, *asked, value)
+            if is_command:
+                position += 1
+                ends.append(len(topics))
+
+        self.method = None
+        kept = results = _encode_results(values, failures)
+        if ends:
+            self._seal(entry_id + results, ends)
+        if reads:
+            for index in reads:
+                values[index] = NIL
+            kept = _encode_results(values, failures | dict.fromkeys(reads, _AGAIN))
+        return results, kept, notes
+
+    def fire_timer(self) -> None:
+        """Run the earliest. It is spent even if it fails."""
+        timer, program = self.timers.take(), self.program
+        self.state.undo.clear()
+
+        def run() -> None:
+            method = program.timers[timer.method]
+            method.call(program.app, self.context, *astuple(method.decode(timer.arguments)))
+
+        failure, note = self._run_alone(timer.method, encode(timer), run)
+        if failure is not None:
+            log.warning("the timer %s failed at position %d: %r %r", timer.method, self.position, failure.detail, note)
+
+    def migrate(self, pin: AppPin, cls: type[App]) -> tuple[Failure | None, str]:
+        """Switch to this application, unless its migration fails."""
+        program = Program(pin, cls, self.state, self.context)
+        failure, note = self._run_alone("migrate", encode(pin), lambda: program.migrate(self.program, self.timers))
+        if failure is None:
+            self.program = program
+        return failure, note
+
+    def _run_own(self, author: bytes, grant: Grant, batch: Batch, call: Call, position: int) -> bytes:
+        """Run one of Gauss's own methods, or raise the reason why this call cannot run."""
+        program = self.program
+        if call.method == builtin.POSITION:
+            return encode(position)
+        if call.method == builtin.DESCRIBE:
+            return program.description
+        if call.method == builtin.OUTCOME:
+            try:
+                request = _decode_request(call.arguments)
+            except Malformed:
+                raise Invalid("that is not the id of a request") from None
+            if request.session == batch.session and request.sequence >= batch.sequence:
+                raise Invalid("a batch cannot ask about itself, or about later ones of its session")
+            return encode(self.sessions.outcome(author, request))
+        if call.method in program.methods:
+            raise Denied(program.forbids(grant, call.method))
+        known = ", ".join(program.methods) or "none"
+        raise Invalid(f"{program.pin.name} has no method {printable(call.method)}; it has {known}")
+
+    def _run_alone(self, name: str, cause: bytes, action: Callable[[], None]) -> tuple[Failure | None, str]:
+        """Run a command that no client sent."""
+        state, context = self.state, self.context
+        context.caller, context.prefixes, context.position = "", (), self.position + 1
+        written, size = len(state.writes), state.meter.size
+        failure, note = None, ""
+        self.method = name
+        try:
+            action()
+            state.settle()
+            if state.meter.size > max(self.quota, size):
+                raise _over_quota(self.quota)
+            state.undo.clear()
+        except BaseException as error:
+            if is_local(error):
+                raise
+            state.roll_back(written, 0)
+            failure, note = failure_of(error)
+        self.method = None
+        self._seal(encode((cause, failure)), [len(state.topics)])
+        return failure, note
+
+    def _seal(self, cause: bytes, ends: list[int]) -> None:
+        """Take a run of commands into the digest, the history and the position."""
+        state = self.state
+        hasher = blake3(encode((self.digest, cause, state.meter.size, state.writes)))
+        state.writes.clear()
+        if state.topics:
+            hasher.update(self.history.record(self.position + 1, ends, state.topics, state.payloads))
+            state.topics.clear()
+            state.payloads.clear()
+        self.digest = hasher.digest()
+        self.position += len(ends)
+
+
+def _encode_results(values: list[bytes], failures: dict[int, Failure]) -> bytes:
+    """A `Results`, from values that are encoded already: a list of two, the first a list with a 16-bit length."""
+    return b"".join([b"\x92\xdc", len(values).to_bytes(2), *values, encode(failures)])
+
+
+def _over_quota(quota: int) -> QuotaExceeded:
+    return QuotaExceeded(f"the state would grow past its quota of {quota} bytes; delete something, or raise the quota")
