@@ -45,7 +45,7 @@ class Node:
         self.frozen = False
         self.skew = 0.0
         self.log = []  # The commits applied. Only the first `floor` are sure to survive a crash.
-        self.floor = self.started_at = 0
+        self.floor = 0
         self.skipped = 0  # A record that reaches the disk takes along the commits skipped to before it.
         self.records, self.held = [], set()  # On disk.
         self.unsynced, self.unsynced_held = [], set()
@@ -159,7 +159,6 @@ class Node:
         return Start(self.cluster.config, self.cluster.setup, self.log[-1] if self.log else None, tuple(self.records))
 
     def start(self):
-        self.started_at = len(self.log)
         self.engine = self.cluster.engine(self, self.make_start())
         for other in self.cluster.nodes:
             self.cluster.announce(self, other)
@@ -189,10 +188,8 @@ class Node:
     def compact(self):
         """Prune as after a checkpoint. The entries of applied commits stay in the node's log."""
         durable = self.engine.durable()
-        self.records = list(durable.records)
-        self.floor = max(self.floor, self.skipped, self.started_at, len(self.log) - self.cluster.apply_lag)
+        self.records, self.floor = list(durable.records), len(self.log)
         self.held = {entry for entry in durable.entries if entry in self.held or entry in self.unsynced_held}
-        self.held.update(entry for commit in self.log[self.floor :] for entry in commit.entries)
         self.unsynced, self.unsynced_held = [], set()
 
     def thaw(self):
@@ -275,7 +272,6 @@ class Cluster:
         self.notary = Notary(crypto, digest(b"cluster"))
         self.now, self.loss = 0.0, 0.0
         self.skipping = not manual
-        self.apply_lag = 0  # How many commits a node may not have applied yet when it compacts.
         self.cuts = set()  # Pairs of node numbers that cannot talk.
         self.cuts_close = True  # Whether a cut shows in `connected`.
         self.events, self.order, self.wire = [], itertools.count(), []

@@ -63,7 +63,6 @@ def test_commits_agree_through_random_faults_and_complete_after_them(engine):
     for seed in range(120):
         options, dead = SHAPES[engine][seed % len(SHAPES[engine])]
         cluster = Cluster(engine, seed, **options)
-        cluster.apply_lag = seed % 3
         try:
             cluster.storm()
             cluster.settle(dead)
@@ -165,19 +164,6 @@ def test_commits_that_every_member_forgot_are_made_again_identically(engine, siz
     cluster.skipping = False
     cluster.heal(dead=[1])
     assert cluster.run(60, lambda: all(node.log[: len(before)] == before for node in cluster.running()))
-
-
-@both
-def test_commits_that_no_node_had_applied_survive_compaction(engine, size):
-    cluster = Cluster(engine, weights=(1,) * size)
-    pauses(cluster, 20)
-    cluster.check_quiet()
-    before, cluster.apply_lag = list(cluster.log), 10
-    for node in cluster.nodes:
-        node.compact()
-        node.crash(lose=10)
-    cluster.settle(dead=[0])
-    assert cluster.nodes[1].log[: len(before)] == before
 
 
 @both

@@ -4,7 +4,7 @@ from gauss.engine import Commit, Durable, Host, Start, encode
 from gauss.engines.raft.messages import Ballot, Base, Slot, Written, decode_stored, decode_term
 
 HISTORY = 128
-"""Committed slots kept for followers that are a little behind, and for a node that has yet to apply them."""
+"""Committed slots kept for followers that are a little behind. The node brings the others up to date."""
 
 
 class Log:

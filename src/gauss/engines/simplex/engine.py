@@ -5,7 +5,6 @@ both finalize and nullify in one view. docs/engines.md argues why no member is l
 """
 
 from collections.abc import Mapping, Sequence
-from itertools import islice
 from typing import ClassVar
 
 from gauss.base.limits import KIB, MIB
@@ -29,7 +28,6 @@ from gauss.engines.simplex.messages import (
     VOTE,
     Block,
     Blocks,
-    Committed,
     Fetch,
     Finalize,
     Notarization,
@@ -144,8 +142,6 @@ class Simplex(Engine):
         views, chain = self._views, self._chain
         voted = [ref for ref in chain.voted if ref.view > chain.committed.view]
         records: list[Stored] = [Proposal(chain.blocks[ref], self._host.sign(VOTE, encode(ref))) for ref in voted]
-        recent = islice(chain.ancestry(chain.committed, 0), HISTORY)
-        records.append(Committed(chain.committed, tuple(block for _, block in recent)))
         if views.notarization:
             records.append(views.notarization)
         for number, view in views.since(self._passed_for_good()):
@@ -376,7 +372,3 @@ class Simplex(Engine):
                 self._views.add_notarized(record.block, record)
             case Nullification() if record.view > committed:
                 self._views.add_nullification(record)
-            case Committed():
-                self._chain.blocks.update((block.ref(), block) for block in record.ancestry)
-                self._chain.finalize(record.block)
-                self._views.add_notarized(record.block)

@@ -94,15 +94,8 @@ class Blocks(Record, frozen=True, tag=8):
     blocks: Annotated[tuple[Block, ...], Meta(max_length=MAX_FETCHED_BLOCKS)]
 
 
-class Committed(Record, frozen=True, tag=9):
-    """Stored only: the newest commit's block and its recent ancestors, which the node may not have applied yet."""
-
-    block: Ref
-    ancestry: tuple[Block, ...]
-
-
-Stored = Proposal | Nullify | Notarization | Nullification | Committed
-Message = Proposal | Vote | Nullify | Finalize | Notarization | Nullification | Status | Fetch | Blocks
+Stored = Proposal | Nullify | Notarization | Nullification
+Message = Stored | Vote | Finalize | Status | Fetch | Blocks
 
 decode_messages = decoder(list[Message])
 decode_stored = decoder(Stored)
