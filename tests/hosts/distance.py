@@ -4,6 +4,7 @@ import itertools
 import os
 import statistics
 import time
+from functools import partial
 
 import gauss.admin
 from gauss.bench.pause import longest_pause
@@ -58,16 +59,13 @@ class Tour:
     def partition(self, count):
         """Cut off one of four, which leaves a quorum, or two, which leaves none."""
         network, island = self.federation.network, self.members[-count:]
-        self.federation.desk.send("cluster.toml", island[0])
-        key = self.federation.desk.folder / "client.key"
-        island[0].gauss("put", "island", "before", "--key", key, "--timeout", PATIENCE)
+        key, local = self.federation.desk.folder / "client.key", f"{network.addresses[island[0].host]}:7100"
+        put = partial(island[0].gauss, "put", "island", "value", "--key", key, "--endpoint", local, "--timeout")
+        put(PATIENCE)
         network.cut_off(*(party.host for party in island))
         began, before = time.monotonic(), self.load.counts[0]
         # Longer than it takes connections to be given up, so that healing must dial again.
-        assert island[0].gauss("put", "island", "during", "--key", key, "--timeout", 8, status=None).returncode in (
-            1,
-            3,
-        )
+        assert put(8, status=None).returncode in (1, 3)
         if count == 1:
             self.load.progress(2)
             self.show("  one of four cut off", longest_pause=longest_pause(self.load.completions[0], began, began + 8))

@@ -84,7 +84,7 @@ class Federation:
         except BaseException:
             for name, party in self.parties.items():
                 if party.nodes.processes:
-                    print(f"--- {name}", *party.nodes.log("node").splitlines()[-25:], sep="\n")
+                    print(f"--- {name}", *party.nodes.log("node").splitlines()[-12:], sep="\n")
             raise
 
     def _party(self, name, host):

@@ -20,7 +20,7 @@ from gauss.net.connection import Connection
 from gauss.net.handshake import Handshake
 
 MAX_HANDSHAKES = 512
-HANDSHAKE_SECONDS = 10.0
+HANDSHAKE_SECONDS = 30.0  # A busy process that opens hundreds of connections at once finishes them all late.
 
 _CONNECT_TICKS, _TICK_SECONDS = 14, 0.25
 _LINGER_SECONDS = 2.0
