@@ -60,6 +60,7 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
     },
     "Try it": {
         "demo": ("demo:demo", "Watch a real cluster go through every kind of change under load."),
+        "chaos": ("chaos:chaos", "Put real processes through faults and changes, and check the history."),
         "bench": ("bench:bench", "Measure throughput, latency and the pause across a change."),
         "dag": ("dag:dag", "Draw recent rounds of the DAG engine, live or simulated."),
         "sim": ("sim:sim", "Put simulated clusters through faults and changes, or an engine on trial."),

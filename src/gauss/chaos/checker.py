@@ -1,0 +1,120 @@
+"""Checks that a history is linearizable.
+
+No search is needed, because the cluster names an order: revisions. The check is that this order explains every answer
+and every event, and respects real time. If it does, it is a linearization, whether or not the cluster is honest.
+"""
+
+from bisect import bisect_right
+from collections import defaultdict
+from heapq import heappop, heappush
+from itertools import groupby, pairwise
+
+from gauss.base.errors import GaussError
+from gauss.chaos.history import COUNTER, Call, History, Write
+
+
+class NotLinearizable(GaussError):
+    """No order of the calls explains what the clients saw."""
+
+
+def check(history: History) -> None:
+    events = history.watches[0]
+    if any(watch != events for watch in history.watches):
+        raise NotLinearizable("two watchers saw different events")
+    if any(earlier.revision > later.revision for earlier, later in pairwise(events)):
+        raise NotLinearizable("a watcher saw revisions out of order")
+    timeline = _Timeline(events)
+    places = _place_writes(history.calls, events, timeline)
+    _check_real_time(history.calls, places, timeline)
+
+
+class _Timeline:
+    def __init__(self, events: list[Write]) -> None:
+        self._writes: defaultdict[str, list[Write]] = defaultdict(list)
+        for event in events:
+            self._writes[event.key].append(event)
+
+    def value(self, key: str, revision: int) -> int | None:
+        index = self._after(key, revision)
+        return self._writes[key][index - 1].value if index else None
+
+    def first_showing(self, read: Call, floor: int) -> int | None:
+        """The first revision from `floor` on at which the key is as it was read."""
+        writes, index = self._writes[read.key], self._after(read.key, floor)
+        for at in range(index - 1, len(writes)):
+            value, revision = (writes[at].value, writes[at].revision) if at >= 0 else (None, 0)
+            if value == read.seen and (value is None or revision == read.revision):
+                return max(floor, revision)
+        return None
+
+    def _after(self, key: str, revision: int) -> int:
+        return bisect_right(self._writes[key], revision, key=lambda write: write.revision)
+
+
+def _place_writes(calls: list[Call], events: list[Write], timeline: _Timeline) -> dict[int, int]:
+    """The revision at which each write ran, by its value. Every event must come from exactly one of them."""
+    writes = {call.value: call for call in calls if call.value is not None}
+    places: dict[int, int] = {}
+    for revision, group in groupby(events, lambda event: event.revision):
+        effects = list(group)
+        value = effects[0].value
+        if value is not None and effects[0].key == COUNTER:
+            value -= timeline.value(COUNTER, revision - 1) or 0
+        if value is None or (call := writes.get(value)) is None:
+            raise NotLinearizable(f"nobody asked for {effects}")
+        if value in places:
+            raise NotLinearizable(f"a write ran twice, at revisions {places[value]} and {revision}: {call}")
+        if call.status == "never":
+            raise NotLinearizable(f"a write that was said not to have run did, at revision {revision}: {call}")
+        places[value] = revision
+        _check_write(call, revision, effects, timeline)
+    taken = set(places.values())
+    for value, call in writes.items():
+        if value in places or call.status in ("never", "unknown"):
+            continue
+        if call.kind != "txn" or call.succeeded is not False or call.revision is None or call.revision in taken:
+            raise NotLinearizable(f"a write was lost: {call}")
+        places[value] = call.revision
+        taken.add(call.revision)
+        _check_write(call, call.revision, [], timeline)
+    return places
+
+
+def _check_write(call: Call, revision: int, effects: list[Write], timeline: _Timeline) -> None:
+    """Run it on the state before its revision, and compare."""
+    assert call.value is not None
+    before = timeline.value(call.key, revision - 1)
+    expected = [Write(revision, call.key, call.value)]
+    answer: tuple[int | None, bool | None, int | None] = (revision, None, None)
+    if call.kind == "incr":
+        total = (before or 0) + call.value
+        expected, answer = [Write(revision, call.key, total)], (None, None, total)
+    elif call.kind == "txn" and call.other:
+        other = timeline.value(call.other, revision - 1)
+        answer = (revision, before == call.expected, other)
+        if before != call.expected:
+            expected = []
+        elif other is not None:
+            expected.append(Write(revision, call.other, None))
+    if effects != expected:
+        raise NotLinearizable(f"at revision {revision} the events are {effects}, not {expected}: {call}")
+    if call.status != "unknown" and (call.revision, call.succeeded, call.seen) != answer:
+        raise NotLinearizable(f"a write that ran at revision {revision} got the wrong answer: {call}")
+
+
+def _check_real_time(calls: list[Call], places: dict[int, int], timeline: _Timeline) -> None:
+    """Each read is placed as early as it can be, which leaves the most room for those after it."""
+    ended: list[tuple[float, int]] = []
+    floor = 0
+    for call in sorted(calls, key=lambda call: call.start):
+        while ended and ended[0][0] < call.start:
+            floor = max(floor, heappop(ended)[1])
+        if call.value is not None:
+            if (place := places.get(call.value)) is not None and place <= floor:
+                raise NotLinearizable(f"a write ran at revision {place}, but began after {floor} was seen: {call}")
+        elif call.status != "ok":
+            continue
+        elif (place := timeline.first_showing(call, floor)) is None:
+            raise NotLinearizable(f"a read is stale or made up; it began after revision {floor} was seen: {call}")
+        if place is not None and call.end is not None:
+            heappush(ended, (call.end, place))
