@@ -61,6 +61,7 @@ def test_a_listing_and_a_crowd_of_reads_may_be_larger_than_one_reply(store, db, 
         lambda db: db.get("k", timeout=-1),
         lambda db: db.grant_lease(float("nan")),
         lambda db: db.outcome("nonsense"),
+        lambda db: db.incr("k", idempotency_key=7),
     ],
 )
 def test_what_is_over_a_limit_or_of_the_wrong_type_is_refused_without_a_cluster(make_cluster, call):

@@ -146,6 +146,17 @@ def test_a_lock_holder_that_stalls_past_its_lease_has_its_fenced_writes_refused(
     assert lock.token > stale and db.get("guarded") == b"fresh"
 
 
+def test_a_waiter_that_loses_its_lease_keeps_waiting_under_a_new_one(store, db, key):
+    with store.connect() as other, ThreadPoolExecutor(1) as pool:
+        with db.lock(key, ttl=PATIENCE) as first:
+            waiting = pool.submit(other.lock, key, ttl=3)
+            lease = wait_until(lambda: db.lease_info(first.token + 1), "the waiter's lease")
+            wait_until(lambda: db.lease_info(lease.id).expires > lease.expires + lease.ttl_ms, "renewals")
+            db.revoke_lease(lease.id)
+        with waiting.result() as second:
+            assert second.token > first.token and second.lease.id != lease.id
+
+
 class Flood:
     """Sends valid batches of a megabyte, each asking for three, as fast as they are taken. It never reads."""
 

@@ -1,6 +1,7 @@
 """Every method of the client, written once. `blocking.Client` runs these same coroutines without an event loop."""
 
 from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
+from contextlib import AsyncExitStack
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
@@ -16,7 +17,7 @@ from gauss.client.handles import AsyncChannel, AsyncLease, AsyncLock, AsyncWatch
 from gauss.client.receipts import Receipt
 from gauss.client.values import Change, Event, Outcome, decode_item
 from gauss.execution import builtin
-from gauss.kv.types import Compare, Fence, Item, Lease, Operation, Page, Transacted
+from gauss.kv.types import NO_LEASE, Compare, Fence, Item, Lease, Operation, Page, Transacted
 from gauss.model import batches
 from gauss.model.chain import Chain
 from gauss.model.control import Verdict
@@ -236,13 +237,19 @@ class AsyncClient(Handle):
         While it is held, the key `name` holds `value`. So taking it also wins the election of that name.
         """
         _check(name, value)
-        lease = await self.lease(ttl, timeout=timeout)
-        try:
-            return AsyncLock(name, await self.acquire(name, lease.id, value, wait=wait, timeout=timeout), lease)
-        except BaseException as error:
-            if not isinstance(error, GeneratorExit):
-                await lease.close()
-            raise
+        give_up = None if wait is None else self._now() + wait
+        while True:
+            started = self._now()
+            async with AsyncExitStack() as undo:
+                lease = await undo.enter_async_context(self.lease(ttl, timeout=timeout))
+                try:
+                    token = await self.acquire(name, lease.id, value, wait=self._until(give_up), timeout=timeout)
+                    undo.pop_all()
+                    return AsyncLock(name, token, lease)
+                except Rejected as error:
+                    # An outage during a long wait may have cost us the lease, which is no reason to stop waiting.
+                    if not str(error).startswith(NO_LEASE) or self._now() < started + ttl:
+                        raise
 
     async def acquire(
         self, name: str, lease: int, value: bytes = b"", *, wait: float | None = None, timeout: float | None = None
@@ -269,13 +276,13 @@ class AsyncClient(Handle):
 
     async def _vacated(self, name: str, give_up: float | None, timeout: float | None) -> bool:
         """Wait until the key has been absent."""
-        if give_up is not None and self._now() >= give_up:
+        if self._until(give_up) == 0:
             return False
         async with self.watch(name, timeout=timeout) as watcher:
             if await self.item(name, timeout=timeout) is None:
                 return True
             try:
-                while change := await watcher.next(None if give_up is None else max(0, give_up - self._now())):
+                while change := await watcher.next(self._until(give_up)):
                     if change.key == name and change.value is None:
                         return True
             except Pruned:
@@ -372,6 +379,9 @@ class AsyncClient(Handle):
 
     def _now(self) -> float:
         return self._driver.touch(lambda core: core.now())
+
+    def _until(self, moment: float | None) -> float | None:
+        return None if moment is None else max(0, moment - self._now())
 
     # For operators' tools.
 

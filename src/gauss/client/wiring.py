@@ -84,8 +84,9 @@ class Wiring:
     def kick(self) -> None:
         """Step the core after what the loop has ready, so that calls made meanwhile share a batch."""
         if self.armed != SCHEDULED:
-            self.armed = SCHEDULED
+            # In this order, so that Ctrl-C between the two costs a spare step and not every later one.
             self.loop.call_soon(self._step)
+            self.armed = SCHEDULED
 
     # The core's network.
 

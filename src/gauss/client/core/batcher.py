@@ -244,8 +244,10 @@ class Batcher:
         if -1 in failures:
             self._turn_down(flight, failures[-1])
             return
+        if len(results.values) != len(flight.requests):
+            raise Malformed("a reply with the wrong number of results")
         again = []
-        for index, (request, value) in enumerate(zip(flight.requests, results.values, strict=False)):
+        for index, (request, value) in enumerate(zip(flight.requests, results.values, strict=True)):
             waiter = request.waiter
             if waiter.done():
                 continue
@@ -260,7 +262,7 @@ class Batcher:
             else:
                 try:
                     waiter.set_result(request.decode(value))
-                except Malformed as error:
+                except Exception as error:  # Decoding may run the constructors of a user's classes.
                     waiter.set_exception(Invalid(f"the call ran, but its result is not of the expected type: {error}"))
         self._close(flight, again)
 

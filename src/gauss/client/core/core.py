@@ -93,6 +93,9 @@ class Core:
         """Queue a call. The waiter gets the decoded result or a `GaussError`, from inside a later event or step."""
         if self.closed:
             raise Unavailable(self.closed)
+        # Validators could not open the batch, and the other calls in it would fail too.
+        if not isinstance(method, str) or not (idempotency_key is None or isinstance(idempotency_key, str)):
+            raise Invalid("a method's name and an idempotency key must be strings")
         try:
             data = encode((method, arguments, idempotency_key))
         except (TypeError, OverflowError, UnicodeEncodeError, RecursionError) as error:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from gauss.base import limits
 from gauss.base.codec import encode
 from gauss.base.crypto import digest
-from gauss.base.errors import Denied, Invalid, OutcomeUnknown, Unavailable
+from gauss.base.errors import Denied, GaussError, Invalid, OutcomeUnknown, Unavailable
 from gauss.client.core.calls import Waiter
 from gauss.client.core.core import Core
 from gauss.client.core.errands import Question, Stream
@@ -134,14 +134,13 @@ class Submission(Question):
             self._refusals[key] = message
             # An order that changes the operators is refused once it has been carried out, so a verdict comes first.
             if config.overrules(self._refusals) and not config.vouches(self._verdicts):
-                self.fail((Denied if message.reason is Reason.DENIED else Invalid)(message.detail))
+                super().fail((Denied if message.reason is Reason.DENIED else Invalid)(message.detail))
 
-    def expire(self) -> None:
-        if not self._sent:
-            return super().expire()
-        why = self.core.roster.diagnosis()
-        message = f"the order may or may not take effect: {why}; submitting it again is safe"
-        return self.fail(OutcomeUnknown(message, ""))
+    def fail(self, error: GaussError) -> None:
+        if self._sent:
+            message = f"the order may or may not take effect: {error}; submitting it again is safe"
+            error = OutcomeUnknown(message, self._order.hex())
+        super().fail(error)
 
 
 class Backtrack(Question):

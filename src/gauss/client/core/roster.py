@@ -130,8 +130,9 @@ class Roster:
 
     def invite(self, sender: bytes, members: Iterable[Member]) -> None:
         """Dial these nodes too, in place of those that this sender named before."""
-        self.peers[sender].guests = _dialable(members)
-        self._redial()
+        if peer := self.peers.get(sender):
+            peer.guests = _dialable(members)
+            self._redial()
 
     def vouched_hints(self) -> tuple[Member, ...]:
         """The present and coming validators as f+1 name them; none if that adds nothing to the configuration."""
