@@ -8,7 +8,7 @@ def watch_transition(seed: int, remove: bool = False) -> dict[str, View]:
     """Add or remove v5 while a client writes. Returns each running member's DAG at the moment of the seal."""
     cluster = Cluster(seed, validators=4 + remove, spares=1 - remove, engine="dag")
     client = cluster.client()
-    cluster.operator.propose(seamless=True, **{"remove" if remove else "add": ["v5"]})
+    cluster.operator.propose(seamless=True, add=[] if remove else ["v5"], remove=["v5"] if remove else [])
     write = client.submit("incr", {"key": "count"})
 
     def sealed() -> bool:

@@ -226,10 +226,10 @@ class DagCluster(Cluster):
                     break
             config, _, transition = node.state
             moved_on = {peer.key for peer in self.running() if peer.state.config.number >= config.number}
-            if node.key not in (transition.config if transition else config).weights | config.weights:
-                if config.is_quorum(moved_on):
-                    node.crash(lose=0)
-                    node.gone = True
+            removed = node.key not in (transition.config if transition else config).weights | config.weights
+            if removed and config.is_quorum(moved_on):
+                node.crash(lose=0)
+                node.gone = True
 
     def complete(self, within=60.0):
         """Run until the change is sealed."""

@@ -99,6 +99,20 @@ def test_it_keeps_committing_under_each_attack(attack):
     assert cluster.accused == ({traitor.key} if attack == "double_vote" else set())
 
 
+def test_a_payload_that_never_comes_is_given_up_and_asked_for_again_if_it_is_proposed_again():
+    cluster = DagCluster()
+    node, author, entry = cluster.nodes[0], cluster.nodes[3], bytes(32)
+    proposal = (author.key, encode(Bundle(proposals=(Block(1, author.key, 0, (0,), False, (), Payload(0, (entry,))),))))
+    node.inbox.append(proposal)
+    node.poke()
+    cluster.run(5)
+    assert not node.fetching
+    author.held.add(entry)
+    node.inbox.append(proposal)
+    node.poke()
+    assert cluster.run(1, lambda: node.engine.broadcast.reliable.slots[1, author.key].echoed)
+
+
 def test_it_commits_with_a_third_of_all_messages_lost_and_f_members_dead():
     cluster = DagCluster(2)
     cluster.skipping, cluster.loss = False, 0.33

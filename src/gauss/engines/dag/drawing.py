@@ -1,4 +1,4 @@
-"""Pictures of a `View`, in the manner of the paper's Figures 1 and 2: a row for each member, a column for each round."""
+"""Pictures of a `View`, like the paper's Figures 1 and 2: a row for each member, a column for each round."""
 
 from collections.abc import Iterator
 from html import escape
@@ -110,7 +110,7 @@ def _box(x: int, y: int, block: BlockView) -> str:
     if len(block.enabled) > 1:
         parts.append(square(_SIDE + 8, f'fill="none" stroke="{_INK}" stroke-dasharray="3 2"'))
     if block.marked:
-        parts.append(_text(x, y - 13, "*", size=18))
+        parts.append(_text(x, y - 15, "*", size=18))
     if block.entries:
         parts.append(f'<circle cx="{x}" cy="{y + 10}" r="2" fill="{_INK}"/>')
     return "".join(parts)

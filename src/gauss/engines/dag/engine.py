@@ -45,7 +45,7 @@ class Dag(Engine):
         if start.last:
             self._resume(start.last, start.config, start.setup)
         if start.transition:
-            broadcast.committees.learn(start.transition, b"")
+            broadcast.issue(start.transition, b"")
         broadcast.restore(start.records)
         broadcast.leap(self.sequencer.cursor.calm)
         broadcast.transfer.greet(broadcast.committees.known)

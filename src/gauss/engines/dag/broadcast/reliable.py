@@ -12,6 +12,9 @@ from gauss.engines.dag.broadcast.rounds import Rounds
 Holds = Callable[[Block, Configuration], bool]
 """Whether this member has a block's payload on disk, and finds it acceptable."""
 
+PAYLOAD_PATIENCE = 2.0
+"""Seconds for which a missing payload is asked for. A correct author that still needs the echo proposes again."""
+
 
 class Cast:
     """A ballot whose signature is checked at most once, and only if a certificate needs it."""
@@ -29,6 +32,8 @@ class Slot:
     def __init__(self, round: int) -> None:
         self.round = round
         self.proposal: Vertex | None = None
+        self.give_up: float | None = None
+        """When to stop asking for the proposal's payload."""
         self.echoed = False
         self.echoers: set[bytes] = set()
         self.echoes: dict[Ref, int] = {}
@@ -81,6 +86,8 @@ class Reliable:
             slot.proposal = self.unjudged[slot] = vertex
             if slot.votes:
                 self._quorate[slot] = None
+        elif slot.proposal and slot.give_up is not None and not slot.echoed and not slot.delivered:
+            slot.give_up, self.unjudged[slot] = None, slot.proposal
 
     def on_echo(self, sender: bytes, ref: Ref) -> None:
         """Lines 11-15."""
@@ -127,7 +134,7 @@ class Reliable:
     def review(self) -> None:
         """Echo, vote and deliver wherever that has become possible."""
         for slot, vertex in list(self.unjudged.items()):
-            verdict = self._judge(vertex)
+            verdict = self._judge(slot, vertex)
             if verdict is not None:
                 del self.unjudged[slot]
                 if verdict:
@@ -183,7 +190,7 @@ class Reliable:
             slot = self.slots[key] = Slot(ref.round)
         return slot
 
-    def _judge(self, vertex: Vertex) -> bool | None:
+    def _judge(self, slot: Slot, vertex: Vertex) -> bool | None:
         """Line 8: whether to echo, or None if it is too early to say."""
         block, graph = vertex.block, self._graph
         if block.round <= self._rounds.passive or (graph.floor and block.round <= graph.floor + 1):
@@ -202,7 +209,11 @@ class Reliable:
             self._host.count("invalid_block")
             return False
         config = self._committees[block.config].config
-        return config is not None and (self._holds(block, config) or None)
+        if config is None or self._holds(block, config):
+            return config is not None
+        if slot.give_up is None:
+            slot.give_up = self._host.now() + PAYLOAD_PATIENCE
+        return None if self._host.now() < slot.give_up else False
 
     def _echo(self, slot: Slot, vertex: Vertex) -> None:
         """Lines 9-10. The link is authenticated, so an echo needs no signature."""
