@@ -75,3 +75,9 @@ def test_a_copy_that_forgets_its_offers_fails_the_kit_and_the_failure_replays(tm
     assert "header" in verdict
     replay = gauss_sim(*command.split()[2:], plugins=plugins)
     assert (replay.returncode, replay.stdout.splitlines()[-3]) == (1, verdict)
+
+
+def test_the_script_in_the_docs_runs(capsys):
+    page = (EXAMPLE.parents[1] / "docs" / "guarantees.md").read_text()
+    exec(page.split("```python")[1].split("```")[0], {})
+    assert "configuration 1 is in force" in capsys.readouterr().out

@@ -19,8 +19,6 @@ from gauss.sim.machine import Machine
 from gauss.sim.operator import Ticket
 
 _TRIES = 1000
-_UNDER_FIRE = 4.0
-"""How long a change is left to the faults before they stop."""
 
 
 class Upgraded(Store):
@@ -171,6 +169,8 @@ class Changes:
         # A handover waits for every member, so it is mostly used to be rid of those who may not answer.
         wary = random.random() < 0.8
         usable = [m.name for m in cluster.members if not (m.error or (wary and m.key in self._nemesis.impaired))]
+        if random.random() < 0.5:
+            usable = [name for name in usable if cluster.nodes[name].node and not cluster.nodes[name].frozen]
         random.shuffle(usable)
         style = random.choices(("same", "some", "all"), (5, 4, 1))[0]
         shape = Shape(random, cluster.engine(engine), len(usable) if style == "same" else None)
@@ -204,7 +204,7 @@ class Changes:
 
     def _see_through(self, ticket: Ticket) -> None:
         cluster = self._cluster
-        if cluster.clock.run(cluster.clock.now + _UNDER_FIRE, ticket.ended):
+        if cluster.clock.run(cluster.clock.now + 2 + 2 * self._nemesis.span, ticket.ended):
             return
         cluster.clock.tell("network", "passing faults stop")
         self._nemesis.calm()

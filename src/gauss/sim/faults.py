@@ -36,7 +36,8 @@ class Nemesis:
         # A run with few kinds of fault has many of each, and goes deeper than one with all.
         self._kinds = random.sample(kinds, random.choice((1, 2, 3, 5, len(kinds))))
         self._rate = random.choice((0.1, 0.2, 0.4))
-        self._span = random.choice((0.1, 0.4, 1.5))
+        self.span = random.choices((0.1, 0.4, 1.5, 40.0), (6, 6, 6, 1))[0]
+        """How long a passing fault lasts, on average. The longest outlast every timeout in the node."""
         cluster.ledger.on_change.append(lambda _: self.tempt())
 
     def tempt(self) -> None:
@@ -78,7 +79,7 @@ class Nemesis:
     def _until_mended(self, mend: Callable[[], None]) -> None:
         number = next(self._network.numbers)
         self._mends[number] = mend
-        self._clock.after(self._random.expovariate(1 / self._span), partial(self._mend, number))
+        self._clock.after(self._random.expovariate(1 / self.span), partial(self._mend, number))
 
     def _mend(self, number: int) -> None:
         if mend := self._mends.pop(number, None):

@@ -60,7 +60,8 @@ class Run:
         self._nemesis = Nemesis(cluster, Random(random.getrandbits(64)))
         self._changes = Changes(cluster, self._nemesis, Random(random.getrandbits(64)), engines, focus)
         pause = max(random.choice((0.05, 0.3, 1.0)), 40 * cluster.network.latency)
-        self._workload = Workload(cluster, random.randint(1, 2), pause, watch=random.random() < 0.2)
+        largest = 400 * limits.KIB if random.random() < 0.05 else 3000
+        self._workload = Workload(cluster, random.randint(1, 2), pause, random.random() < 0.2, largest)
         self._eagerness = random.choice((0.1, 0.2, 0.5))
         cluster.ledger.on_change.append(lambda _: self._crowd())
 

@@ -1,7 +1,6 @@
 """Clients that count, read, store and watch in the key-value store, and know what they should see."""
 
 from functools import partial
-from math import inf
 from random import Random
 
 from gauss.base.codec import decoder
@@ -20,9 +19,11 @@ _decode_item = decoder(Item)
 class Workload:
     """All increment one counter, so the counts that they get put every call in one order that real time must keep."""
 
-    def __init__(self, cluster: Cluster, clients: int = 2, pause: float = 0.02, watch: bool = False) -> None:
-        """`pause` is the mean time between calls."""
-        self._cluster, self._pause = cluster, pause
+    def __init__(
+        self, cluster: Cluster, clients: int = 2, pause: float = 0.02, watch: bool = False, largest: int = 3000
+    ) -> None:
+        """`pause` is the mean time between calls at first. It grows, so that a long run is not a dear one."""
+        self._cluster, self._pause, self._largest = cluster, pause, largest
         self._random = Random(cluster.random.getrandbits(64))
         self.clients = [cluster.client() for _ in range(clients)]
         self.open = 0
@@ -32,8 +33,7 @@ class Workload:
         self._running = True
         self._watch = Watching(self.clients[0].core, _COUNTER, (1, 0)) if watch else None
         self._watched = 0
-        if pause < inf:
-            self._tick()
+        self._tick()
 
     def burst(self, calls: int = 1) -> None:
         for _ in range(calls):
@@ -52,13 +52,14 @@ class Workload:
     def _tick(self) -> None:
         if self._running:
             self.burst()
-            self._cluster.clock.after(self._random.expovariate(1 / self._pause), self._tick)
+            pause = self._pause * (1 + (self.acknowledged / 30) ** 2 + self._cluster.clock.now / 2)
+            self._cluster.clock.after(self._random.expovariate(1 / pause), self._tick)
 
     def _call(self, client: Client) -> None:
         random, arguments = self._random, dict[str, object]()
         method = random.choices(("incr", "get", "put", "grant_lease"), (24, 6, 6, 1))[0]
         if method == "put":
-            arguments = {"key": f"k{random.randrange(8)}", "value": random.randbytes(random.choice((8, 3000)))}
+            arguments = {"key": f"k{random.randrange(8)}", "value": random.randbytes(random.choice((8, self._largest)))}
         else:
             arguments = {"ttl_ms": 1000} if method == "grant_lease" else {"key": _COUNTER}
         self.open += 1
