@@ -112,7 +112,10 @@ def methods(target: Target) -> None:
         print_json({"app": description.app.name, "methods": listed, "$defs": description.definitions})
         return
     for name, signature in description.methods.items():
-        parameters = [each if each in signature.required else f"[{each}]" for each in signature.parameters]
+        parameters = [
+            *signature.required,
+            *(f"[{each}]" for each in signature.parameters if each not in signature.required),
+        ]
         usage = f"{'command' if signature.writes else 'query':8}{' '.join([name, *parameters])}"
         say(f"{usage:56} {next(iter(signature.doc.splitlines()), '')}".rstrip())
 
