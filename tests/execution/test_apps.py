@@ -5,7 +5,7 @@ import subprocess
 import sys
 from dataclasses import dataclass, field
 from random import Random
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import pytest
@@ -16,7 +16,8 @@ from gauss.base.codec import encode
 from gauss.execution import builtin
 from gauss.execution.app import check
 from gauss.execution.executor import Hung
-from gauss.execution.methods import shallow
+from gauss.execution.nesting import shallow
+from gauss.execution.schemas import Schemas
 from gauss.model.batches import Call, Fault
 from tests.execution.driver import Machine, answers, call
 
@@ -324,8 +325,29 @@ def test_the_description_gives_each_parameters_schema(shop):
     add = description.methods["add"]
     assert (add.writes, add.doc, add.required) == (True, "Put something in a basket.", ("who", "good"))
     assert (add.parameters["times"], add.returns) == ({"type": "integer"}, {"$ref": "#/$defs/Basket"})
-    assert "Basket" in description.definitions
+    assert description.definitions["Basket"] == {
+        "type": "object",
+        "properties": {"owner": {"type": "string"}, "goods": {"type": "array", "items": {"type": "string"}}},
+        "required": ["owner"],
+    }
     assert "restock" not in description.methods
+
+
+@dataclass
+class Tree:
+    label: bytes | int | None
+    branches: "dict[str, Tree]"
+    span: tuple[Annotated[int, msgspec.Meta(gt=0)], Literal["b", "a"]]
+
+
+def test_schemas_follow_recursive_types_and_ignore_the_order_of_a_union():
+    schemas = Schemas()
+    assert schemas.of(Tree) == {"$ref": "#/$defs/Tree"}
+    label, branches, span = schemas.definitions["Tree"]["properties"].values()
+    assert label == schemas.of(int | bytes | None)
+    assert label["anyOf"][0] == {"type": "string", "contentEncoding": "base64"}
+    assert branches["additionalProperties"] == schemas.of(Tree)
+    assert span["prefixItems"] == [{"type": "integer", "exclusiveMinimum": 0}, {"enum": ["a", "b"]}]
 
 
 @pytest.mark.parametrize(

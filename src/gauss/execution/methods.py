@@ -46,7 +46,7 @@ class Method(Generic[P, R]):
         self.kind = kind
         self.writes = kind is not Kind.QUERY
         self.name = function.__name__
-        self.__doc__ = inspect.getdoc(function)
+        self.__doc__ = inspect.cleandoc(function.__doc__ or "").strip()
         if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
             raise Invalid(f"{function.__qualname__} must be a plain function: a {kind.value} runs to its end at once")
         parameters = list(inspect.signature(function).parameters.values())

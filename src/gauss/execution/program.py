@@ -1,17 +1,17 @@
 """An application's class, bound to a state; and the migration from one to the next."""
 
 from functools import cached_property
-from typing import Any
 
 import msgspec
 
+from gauss.base.codec import encode
 from gauss.base.errors import Invalid, MissingCode
 from gauss.execution import app as api
 from gauss.execution.builtin import Description, Signature
 from gauss.execution.context import Context
+from gauss.execution.schemas import Schemas
 from gauss.execution.state import State
 from gauss.execution.timers import Timers
-from gauss.execution.values import encode_any
 from gauss.model.access import Grant
 from gauss.model.configuration import AppPin
 
@@ -79,22 +79,10 @@ class Program:
     @cached_property
     def description(self) -> bytes:
         """An encoded `Description`."""
-        methods = api.methods(self.cls)
-        kinds = [_describable(kind) for method in methods.values() for kind in method.types.values()]
-        listed, definitions = msgspec.json.schema_components(kinds)
-        schemas = iter(listed)
-        signatures = {}
-        for name, method in methods.items():
-            parameters = {parameter: next(schemas) for parameter in method.types}
+        schemas, signatures = Schemas(), {}
+        for name, method in api.methods(self.cls).items():
+            parameters = {parameter: schemas.of(kind) for parameter, kind in method.types.items()}
             returns = parameters.pop("return")
             required = tuple(each.name for each in method.parameters if each.default is each.empty)
             signatures[name] = Signature(method.writes, method.__doc__ or "", parameters, required, returns)
-        return encode_any(Description(self.pin, signatures, definitions))
-
-
-def _describable(kind: Any) -> Any:
-    try:
-        msgspec.json.schema(kind)
-    except TypeError:
-        return Any
-    return kind
+        return encode(Description(self.pin, signatures, schemas.definitions))
