@@ -21,9 +21,9 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "example-engine"
 def test_every_engine_hands_over_to_every_engine(make_cluster, replacing):
     assert sorted(pairwise(TOUR)) == sorted(product(set(TOUR), repeat=2))
     cluster = make_cluster(spares=9 * replacing)
-    with Load(cluster.connect, clients=2, pace=0.02) as load, gauss.admin.connect(cluster.folder) as admin:
+    with Load(cluster.connect, clients=2, pace=0.05) as load, gauss.admin.connect(cluster.folder) as admin:
         for epoch, engine in enumerate(TOUR[1:], 1):
-            load.progress()
+            load.progress(2)
             members = {"remove": [f"v{epoch}"], "add": [f"v{epoch + 4}"]} if replacing else {}
             result = admin.reconfigure(engine=engine, **members)
             assert (result.via, result.config.epoch, result.config.engine) == ("handover", epoch, engine)
@@ -42,7 +42,7 @@ def test_one_raft_node_grows_to_seven_on_the_dag(make_cluster):
         load.progress(2)
         return [result[key] for key in ("via", "epoch", "tolerates", "faults")]
 
-    with Load(cluster.connect, clients=2, pace=0.02) as load:
+    with Load(cluster.connect, clients=2, pace=0.05) as load:
         load.progress()
         assert reconfigure("--add=v2", "--add=v3") == ["handover", 1, "crash", 1]
         assert reconfigure("--add=v4", "--engine=simplex") == ["handover", 2, "byzantine", 1]
@@ -130,7 +130,7 @@ def test_an_engine_installed_with_pip_is_swapped_in_once_every_validator_has_it(
     def obstacles():
         return cluster.json("status")["change"]["waiting_for"]
 
-    with Load(cluster.connect, clients=2, pace=0.02) as load:
+    with Load(cluster.connect, clients=2, pace=0.05) as load:
         load.progress()
         said = run_gauss(*swap, status=3, environment={"PYTHONPATH": str(site)}).stderr
         assert "v3 (the engine 'example' is not installed" in said

@@ -16,7 +16,7 @@ from gauss.admin.status import history_of, status_of
 from gauss.admin.view import View, view_of
 from gauss.admin.wording import version
 from gauss.base.crypto import ED25519
-from gauss.base.errors import Denied, GaussError, Invalid
+from gauss.base.errors import Denied, GaussError, Invalid, OutcomeUnknown
 from gauss.client.connect import connect as connect_client
 from gauss.control import rules
 from gauss.folders.cluster import ADMIN_KEY, find_cluster
@@ -184,8 +184,10 @@ class Admin:
                 progress(f"step {step} of {len(plans)}: configuration {plan.base.number + 1}")
             try:
                 orders.carry_out(self.db, plan, give_up, progress)
-            except Denied:
-                if not self._locked_out_by(plan, view):
+            except GaussError as error:
+                if len(plans) > 1:
+                    progress(f"stopped at step {step} of {len(plans)}: earlier steps stand; later ones are not ordered")
+                if not (isinstance(error, Denied | OutcomeUnknown) and self._locked_out_by(plan, view)):
                     raise
                 progress("the validators now refuse this key, as the order asked")
         last = plans[-1]
@@ -206,8 +208,8 @@ class Admin:
             return False
         try:
             self.view()
-        except Denied:
-            return True
+        except GaussError as error:
+            return isinstance(error, Denied)
         return False
 
     def _check_upgrade(self, config: Configuration) -> None:
