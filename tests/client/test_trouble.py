@@ -119,6 +119,17 @@ def test_calls_and_a_watch_carry_on_through_a_restart_of_every_validator(cluster
         assert [watcher.next(PATIENCE).value for _ in range(3)] == [b"1", b"2", b"3"]
 
 
+def test_a_watch_from_a_revision_that_was_pruned_says_so(make_cluster):
+    cluster = make_cluster(validators=1)
+    with cluster.connect() as db:
+        for _ in range(limits.EVENT_HISTORY_BYTES // limits.MAX_VALUE_BYTES + 2):
+            last = db.put("big", bytes(limits.MAX_VALUE_BYTES))
+        with db.watch(revision=1) as watcher, pytest.raises(gauss.Pruned, match="revision 1 is no longer kept"):
+            watcher.next(PATIENCE)
+        with db.watch(revision=last) as watcher:
+            assert watcher.next(PATIENCE).revision == last
+
+
 HOLDER = """
 import sys, gauss
 with gauss.connect(sys.argv[1], timeout=90) as db, db.lock("lock", ttl=2) as lock:

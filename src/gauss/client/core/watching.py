@@ -159,5 +159,5 @@ class Watching(Stream[Event]):
             return
         detail = end.detail
         if end.reason is Reason.PRUNED:
-            detail = f"revision {self._cursor[0]} is no longer kept ({detail}); read the present state and watch anew"
+            detail = f"revision {self._cursor[0]} is no longer kept; read the present state and watch from there"
         self.fail(_ERRORS.get(end.reason, Unavailable)(detail))
