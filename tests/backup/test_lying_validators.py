@@ -22,13 +22,13 @@ LIES = {
     "entries": (wire.Bodies, lambda m: wire.Bodies(tuple(map(flipped, m.entries)))),
     "headers": (wire.Feed, lambda m: wire.Feed(replace(m.step, header=replace(m.step.header, position=99)))),
     "commits": (wire.Feed, lambda m: wire.Feed(replace(m.step, commit=replace(m.step.commit, entries=())))),
-    "parts": (wire.Part, lambda m: replace(m, data=flipped(m.data)) if m.index else m),
+    "parts": (wire.Part, lambda m: replace(m, data=flipped(m.data)) if m.index == 7 else m),
     "manifests": (wire.Part, lambda m: replace(m, data=flipped(m.data))),
     "digests": (wire.Vouch, lambda m: replace(m, headers=tuple(map(flipped, m.headers)))),
     "signatures": (wire.Vouch, lambda m: replace(m, signature=flipped(m.signature))),
     "a head far off": (wire.Checkpoints, lambda m: replace(m, height=10**9)),
     "no head": (wire.Checkpoints, lambda m: wire.Checkpoints((), 0, 0)),
-    "no parts": (wire.Part, lambda m: None),
+    "no parts": (wire.Part, lambda m: None if m.index == 3 else m),
     "no entries": (wire.Bodies, lambda m: None),
     "no word": (wire.Vouch, lambda m: None),
 }
@@ -59,11 +59,12 @@ def back_up(cluster, file, lie, liars):
 
 
 def test_one_validator_that_lies_or_stalls_is_passed_over_and_all_of_them_leave_no_file(make_cluster, tmp_path):
-    cluster = make_cluster(checkpoint_bytes=1_000_000)
+    cluster = make_cluster(checkpoint_bytes=6_000_000)
     with cluster.connect() as db:
-        db.put("large", os.urandom(600_000))
+        for key in range(8):  # More parts than are asked for at once.
+            db.put(f"large{key}", os.urandom(300_000))
         while not all(report.checkpoint for report in db.inspect().reports.values()):
-            db.cas("large", b"never", bytes(300_000))
+            db.cas("count", b"never", bytes(900_000))
         for _ in range(5):
             db.incr("count")
     state = cluster.agree()["nodes"]["v1"]["digest"]
@@ -72,7 +73,7 @@ def test_one_validator_that_lies_or_stalls_is_passed_over_and_all_of_them_leave_
         lies += bool(back_up(cluster, tmp_path / lie, lie, ["v1"]))
         with backup_history(tmp_path / lie, cluster.genesis) as history:
             history.verify()
-            assert history.checkpoint and history.last.state.hex() == state, lie
+            assert len(history.checkpoint.manifest.parts) > 8 and history.last.state.hex() == state, lie
     assert lies >= len(LIES) - 3
     with pytest.raises(Unavailable, match=r"no validator supplied.*v4: as it tells it"):
         back_up(cluster, tmp_path / "none", "entries", cluster.names)

@@ -128,6 +128,18 @@ def test_a_vote_does_not_outlive_the_torn_entry_before_it():
     assert (journal.take_notes(), journal.entry_size(entry(1, 2000)[0])) == ([], None)
 
 
+def test_a_record_beyond_a_tear_does_not_come_back_when_the_gap_is_filled():
+    disk, journal = fresh(segment_bytes=2**20)
+    journal.put_note(b"vote", b"<torn>")
+    journal.put_note(b"vote", b"<lost>")
+    journal.flush()
+    disk.corrupt(*locate(disk, b"<torn>"))
+    journal = Journal(disk, OWNER)
+    journal.put_note(b"vote", b"<anew>")
+    journal.flush()
+    assert Journal(disk, OWNER).take_notes() == [(b"vote", b"<anew>")]
+
+
 @pytest.mark.parametrize("reopen", [False, True])
 @pytest.mark.parametrize("text", [b"<entry 7>", b"<step 7>"])
 def test_a_damaged_entry_or_step_is_not_served_and_can_be_stored_again(text, reopen):
