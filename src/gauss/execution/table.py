@@ -129,7 +129,7 @@ class Table:
     def freeze(self) -> Iterator[Rows]:
         """The rows as of this call, in order, whatever is written later."""
         self._own[:] = [None] * len(self._own)
-        return _drain(list(zip(self._pages, self._orders, strict=True)))
+        return _drain(self._pages[::-1], self._orders[::-1])
 
     def extend(self, keys: Sequence[Any], values: Sequence[bytes]) -> None:
         """Add sorted rows that are above all those present."""
@@ -178,10 +178,9 @@ def _sorted(page: Page, known: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(sorted([*known, *list(page)[len(known) :]]))
 
 
-def _drain(pages: list[tuple[Page, tuple[Any, ...]]]) -> Iterator[Rows]:
+def _drain(pages: list[Page], orders: list[tuple[Any, ...]]) -> Iterator[Rows]:
     # Each page is let go once read, so a slow snapshot does not keep all that was overwritten.
-    pages.reverse()
     while pages:
-        page, known = pages.pop()
-        order = _sorted(page, known)
+        page = pages.pop()
+        order = _sorted(page, orders.pop())
         yield order, list(map(page.__getitem__, order))
