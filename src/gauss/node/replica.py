@@ -51,9 +51,6 @@ class Replica:
         self.issuing: Header | None = None
         self.ending: Ending | None = None
         """Both are kept until the change's link is in the log. No checkpoint is taken before that."""
-        self.cost = 0
-        """Of replaying from the last checkpoint."""
-        self._upgraded = False
         self.begin(Executor(genesis.config.app, lambda _: App))
         self.lacks = "it has not received the state that this cluster was restored from"
         self.retry()
@@ -74,6 +71,7 @@ class Replica:
         """Take this as the application's state at height 0."""
         origin = self._genesis.origin
         self.executor, self.lacks = executor, ""
+        self._checkpointed()
         self._set_header(
             Header(
                 height=0,
@@ -92,7 +90,7 @@ class Replica:
         self.sanitizer = Sanitizer(self.notary, manifest.control)
         self.executor, self.commit, self.lacks = executor, manifest.commit, ""
         self.issuing = self.ending = None
-        self.cost, self._upgraded = 0, False
+        self._checkpointed()
         self._set_header(manifest.header)
 
     def load(self, manifest: Manifest, parts: Iterable[bytes]) -> None:
@@ -111,13 +109,13 @@ class Replica:
 
     def room(self, least_cost: int) -> int:
         """The cost until the next checkpoint. Spacing them by the state's size keeps their cost per write flat."""
-        return max(least_cost, self.executor.size) - self.cost
+        return max(least_cost, min(self._checkpointed_size, self.executor.size)) - self.cost
 
     def take_checkpoint(self, least_cost: int) -> bool:
         """Whether this is a checkpoint height."""
         if self.issuing or self.ending or not (self._upgraded or self.room(least_cost) <= 0):
             return False
-        self.cost, self._upgraded = 0, False
+        self._checkpointed()
         return True
 
     def apply(self, commit: Commit, entries: Sequence[bytes], late: tuple[Commit, ...] = ()) -> Applied:
@@ -175,6 +173,13 @@ class Replica:
             self.ending = None
         if self.header.issues:
             self.issuing = self.header
+
+    def _checkpointed(self) -> None:
+        self.cost = 0
+        """Of replaying from the last checkpoint."""
+        self._upgraded = False
+        # The present size alone would never let a state that only grows reach its next checkpoint.
+        self._checkpointed_size = self.executor.size
 
     def _set_header(self, header: Header) -> None:
         self.header, self.digest = header, header.digest()
