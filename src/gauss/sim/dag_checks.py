@@ -15,8 +15,9 @@ from gauss.engines.dag.broadcast.layer import Broadcast
 from gauss.engines.dag.broadcast.messages import Bundle
 from gauss.engines.dag.engine import decode_message
 
-RARE_PATHS = ("staggered_install", "look_ahead", "indirect_commit", "skipped_wave", "pulled_block", "leap")
-"""Counted through `Host.count`, and reached by chance. `share_recovery` and `bad_share` need a faulty member."""
+RARE_PATHS = ("staggered_install", "indirect_commit", "skipped_wave", "pulled_block", "leap")
+"""Counted through `Host.count`, and reached by chance. `share_recovery` and `bad_share` need a faulty member, and
+`look_ahead` a scheduler that picks each member's quorum."""
 
 
 class _Seen:

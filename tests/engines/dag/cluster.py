@@ -116,7 +116,7 @@ class DagCluster(Cluster):
 
     def __init__(self, seed=0, size=4, engine=Dag, **options):
         self.checker = DagChecker()
-        self.said = {}
+        self.said, self.checked = {}, None
         self.states = []
         self.prepared = None
         self.issued = {}
@@ -154,8 +154,8 @@ class DagCluster(Cluster):
         return delay and delay + self.slow.get((packet.source.number, packet.target.number), 0)
 
     def transmit(self, packet):
-        if packet.source.correct and packet.data is not self.said.get("last"):
-            self.said["last"] = packet.data
+        if packet.source.correct and packet.data is not self.checked:
+            self.checked = packet.data
             for slot, value in statements(packet.data):
                 assert self.said.setdefault((packet.source.key, slot), value) == value, f"{slot[0]} twice in one slot"
         super().transmit(packet)

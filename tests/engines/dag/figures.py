@@ -7,18 +7,18 @@ from gauss.engines.dag.broadcast.messages import VOTE, Ballot, Bundle
 from gauss.engines.dag.engine import decode_message
 from tests.engines.dag.cluster import DagCluster
 
-R = 24
+R = 16
 """The figures' round r."""
 
 
 class Figure(DagCluster):
     """Members are numbered from 1, as in the paper. Only p1 starts marking, in round r. p4 is Byzantine."""
 
-    def __init__(self, size):
+    def __init__(self, size, seed=0):
         self.frontier, self.views, self.withheld, self.never = R - 1, {}, [], set()
         self.produced = {}
         self.silent = False
-        super().__init__(size=size)
+        super().__init__(seed, size=size)
         self.skipping = False
         self.p(4).correct = False
 
@@ -37,7 +37,7 @@ class Figure(DagCluster):
 
     def begin(self):
         self.p(4).engine.broadcast.starts_marking = lambda round: False
-        self.run(1)
+        self.run(0.15)
         assert self.state.transition.start <= R
 
     def is_hidden(self, target, ref):
@@ -128,4 +128,24 @@ def removal(until):
     figure.play(5, {1: "124", 2: "124", 3: "124", 4: "124"})
     for offset in range(6, until + 1):
         figure.play(offset)
+    return figure
+
+
+def random_removal(seed):
+    """Each member sees a random quorum first. Those that install late are then kept from the old quorum."""
+    figure = Figure(5, seed)
+    random, members = figure.random, [1, 2, 3, 4, 5]
+    figure.remove(figure.p(5))
+    figure.begin()
+    for offset in range(11):
+        early = [it for it in members if figure.rounds(it).installs.get(1) == R + offset - 3]
+        views = {it: random.sample(members, 4) if random.random() < 0.5 else members[1:] for it in members}
+        if len(shown := [it for it in early if it != 5]) == 3:
+            views = dict.fromkeys(members, shown)
+            figure.never = {(late, R + offset, it) for late in {1, 2, 3, 4} - set(shown) for it in (late, 5)}
+        figure.play(offset, views)
+        if figure.counts["look_ahead"]:
+            figure.never = set()
+    figure.never = set()
+    figure.finish()
     return figure

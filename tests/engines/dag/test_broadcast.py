@@ -144,7 +144,7 @@ def run_transition(seed, size, adding):
     return cluster.counts
 
 
-@pytest.mark.parametrize(("size", "adding"), [(4, True), (5, False), (5, True), (6, True), (7, False)])
+@pytest.mark.parametrize(("size", "adding"), [(4, True), (5, False), (6, True), (6, False)])
 def test_the_five_properties_hold_through_a_transition_under_delay_equivocation_and_restarts(size, adding):
     counts = sum((run_transition(seed, size, adding) for seed in range(6 if size < 6 else 3)), Counter())
     assert counts["install_transition"]

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from gauss.engines.dag import drawing
 from gauss.engines.dag.view import decode_view
-from tests.engines.dag.figures import addition
+from tests.engines.dag.figures import R, addition
 from tests.support.cluster import run_gauss
 
 SVG = "{http://www.w3.org/2000/svg}"
@@ -19,7 +19,7 @@ def view():
 
 def test_the_terminal_shows_figure_1_with_marks_windows_and_parents(view):
     rows = [line.replace("|", " ").replace("!", "").split() for line in drawing.as_text(view)]
-    assert rows[2] == ["round", *map(str, range(24, 32))]
+    assert rows[2] == ["round", *map(str, range(R, R + 8))]
     assert rows[3] == ["a", "v0", "R0*", "R0*", "R0*", "[R0]*", "[R0]*", "[R0]*", "[R1]", "R1"]
     assert rows[4][1:4] == ["abc..", "abc..", "abc.."]
     assert rows[11] == ["e", "v4", "[R1]", "[R1]", "[R1]"]
@@ -29,7 +29,7 @@ def test_the_picture_has_an_edge_for_each_parent_and_keeps_names_as_text(view):
     name = "<script>&\x1b"
     picture = ElementTree.fromstring(drawing.as_svg(replace(view, member=name, members=(*view.members, name))))
     edges = sum(path.get("d").count("L") for path in picture.iter(f"{SVG}path"))
-    assert edges == sum(len(block.parents) for block in view.blocks if block.round > 24)
+    assert edges == sum(len(block.parents) for block in view.blocks if block.round > R)
     assert any(text.text.startswith("<script>&") for text in picture.iter(f"{SVG}text"))
 
 

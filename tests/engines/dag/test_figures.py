@@ -1,4 +1,6 @@
-from tests.engines.dag.figures import R, addition, removal
+from collections import Counter
+
+from tests.engines.dag.figures import R, addition, random_removal, removal
 
 
 def test_figure_1_adds_p5_while_p4_falls_silent_inside_the_window():
@@ -50,3 +52,15 @@ def test_a_late_installer_looks_ahead_when_the_old_quorum_does_not_come():
     assert figure.rounds(3).round == R + 7
     assert (3, 6) not in figure.produced, "that block still waits for a quorum of old parents"
     assert figure.produced[3, 7].config == 1
+
+
+def test_a_scheduler_that_picks_each_members_quorum_reaches_staggered_installs_and_the_look_ahead():
+    counts = Counter()
+    for seed in range(40):
+        figure = random_removal(seed)
+        figure.broadcast_checker.check_production([figure.p(number).key for number in (1, 2, 3)])
+        counts += figure.counts
+        if seed >= 3 and counts["look_ahead"]:
+            break
+    assert counts["staggered_install"]
+    assert counts["look_ahead"]

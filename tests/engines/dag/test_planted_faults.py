@@ -36,7 +36,7 @@ def test_a_quorum_of_2f_plus_1_certifies_two_blocks_for_one_slot_among_five(monk
 
 def test_flags_for_each_configuration_let_a_member_back_two_blocks_in_a_window(monkeypatch):
     attack("both_configurations", 5, victims=[1, 2, 3, 4], remove=True)
-    monkeypatch.setattr(Reliable, "slot_of", lambda self, ref: (ref.round, ref.author, ref.config))
+    monkeypatch.setattr(Reliable, "slot_of", lambda self, round, author, config: (round, author, config))
     with pytest.raises(AssertionError, match="twice in one slot"):
         attack("both_configurations", 5, victims=[1, 2, 3, 4], remove=True)
 

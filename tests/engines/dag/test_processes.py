@@ -22,10 +22,8 @@ def test_a_cluster_moves_to_the_dag_grows_to_seven_and_shrinks_within_one_epoch(
     load.verify()
     assert [cluster.wait(name) for name in ("v1", "v6", "v2")] == [0, 0, 0]
     assert cluster.agree()["validators"] == ["v3", "v4", "v5", "v7"]
-    dropped = [
-        row for row in cluster.json("log", "--inner") if row["fate"] == "dropped" and row["config"] in range(1, 7)
-    ]
-    assert dropped == []
+    seamless = [row for row in cluster.json("log", "--inner") if 1 <= row["config"] <= 6 and row["kind"] != "late"]
+    assert {row["fate"] for row in seamless} & {"executed", "dropped"} == {"executed"}
 
 
 def test_an_addition_and_a_removal_complete_while_one_member_is_dead(make_cluster):

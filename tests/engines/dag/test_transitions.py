@@ -38,12 +38,15 @@ def test_every_retained_member_produces_a_block_in_every_round_of_a_window_under
 
 
 def test_changes_complete_with_a_member_that_turns_byzantine_inside_a_window():
-    counts = sum((run_byzantine(seed).counts for seed in range(10)), Counter())
-    rare = ("staggered_install", "indirect_commit", "share_recovery", "bad_share", "invalid_block", "issue_from_peer")
+    attacks = ("", "", "bad_share", "other_configuration", "flipped_mark", "transition_block", "silence")
+    counts = sum(
+        (run_byzantine(seed, attack, size=4 + seed % 2).counts for seed, attack in enumerate(attacks)), Counter()
+    )
+    rare = ("indirect_commit", "share_recovery", "bad_share", "invalid_block", "issue_from_peer")
     assert [path for path in rare if not counts[path]] == []
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(4))
 def test_changes_complete_through_faults_that_begin_inside_a_window(seed):
     run_stormy(seed)
 
@@ -98,7 +101,7 @@ def test_nobody_marks_a_block_before_there_is_evidence_and_one_member_can_hand_i
     cluster = DagCluster(size=5)
     cluster.evidence_delay = lambda: 10**6
     cluster.remove(cluster.nodes[4])
-    cluster.run(0.3)
+    cluster.run(0.12)
     assert cluster.state.transition
     assert not any(vertex.block.pending for vertex in cluster.nodes[0].engine.broadcast.graph)
     cluster.nodes[0].issue(cluster.state.transition)

@@ -39,7 +39,7 @@ class Broadcast:
         self.rounds = Rounds(host, self.committees, self.graph)
         self._outbox = Outbox(host)
         self.reliable = Reliable(host, self.committees, self.graph, self.rounds, self._outbox, source.holds)
-        self.transfer = Transfer(host, self.committees, self.graph, self.rounds, self.reliable)
+        self.transfer = Transfer(host, self.committees, self.graph, self.rounds, self.reliable, self._send)
         self.proposed: set[int] = set()
         self.resting = False
         self._pending = 0
@@ -76,6 +76,7 @@ class Broadcast:
         """Algorithm 4, lines 6-7, and Algorithm 7, lines 4-5."""
         if issued := self.committees.learn(transition, evidence):
             self._outbox.notes.append(issued)
+            self._outbox.urgent = True
 
     def receive(self, sender: bytes, bundle: Bundle) -> None:
         if sender not in self.committees.known:
@@ -135,8 +136,8 @@ class Broadcast:
 
     def flush(self, force: bool = False) -> float | None:
         """Store and send. With `force`, blocks are stored even if nothing is sent. Returns when to be called again."""
-        if self._outbox.has_news or (force and self._outbox.inserted):
-            self._outbox.flush(self._audience(), self.rounds.reached())
+        if force or self._outbox.urgent:
+            self._send()
         rounds = self.rounds
         return self.transfer.step(busy=not rounds.departed if rounds.removed else not self.resting)
 
@@ -160,6 +161,9 @@ class Broadcast:
             self.rounds.round = self.rounds.passive = round
             self.transfer.greet(self.committees.known)
             self._host.count("leap")
+
+    def _send(self) -> None:
+        self._outbox.flush(self._audience(), self.rounds.reached())
 
     def _audience(self) -> list[bytes]:
         """Recipients(E) for every round above the floor, and a joiner that is yet to be enabled."""

@@ -16,14 +16,14 @@ class Outbox:
         self.notes: list[Note] = []
         self.inserted: list[Vertex] = []
         """Nothing depends on these being stored until this member next speaks, so they cost no sync of their own."""
+        self.urgent = False
+        """Otherwise what is here can wait for the next message."""
         self._reached: Reached | None = None
 
-    @property
-    def has_news(self) -> bool:
-        return bool(self.notes)
-
     def flush(self, peers: Iterable[bytes], reached: Reached) -> None:
-        notes = self.notes
+        notes, self.urgent = self.notes, False
+        if not notes and not self.inserted:
+            return
         if self.inserted:
             notes.append(certified(self.inserted))
         if reached != self._reached:

@@ -47,6 +47,10 @@ class Slot:
         self.delivered = False
 
 
+def _is_backed(slot: Slot) -> bool:
+    return slot.backed is not None or slot.ballot is not None or slot.delivered
+
+
 class Reliable:
     def __init__(
         self, host: Host, committees: Committees, graph: Graph, rounds: Rounds, outbox: Outbox, holds: Holds
@@ -65,14 +69,15 @@ class Reliable:
         self._backed: dict[Slot, Ref] = {}
         self._quorate: dict[Slot, None] = {}
 
-    def slot_of(self, ref: Ref) -> Hashable:
+    def slot_of(self, round: int, author: bytes, config: int) -> Hashable:
         """One echo, one vote and one delivery for a round and an author, whatever configuration is declared."""
-        return ref.round, ref.author
+        return round, author
 
     def broadcast(self, block: Block) -> None:
         """BRB-Broadcast, lines 3-6."""
         vertex = Vertex(block)
         self._outbox.proposals.append(block)
+        self._outbox.urgent = True
         self._echo(self._slot(vertex.ref), vertex)
 
     def on_proposal(self, sender: bytes, block: Block) -> None:
@@ -139,7 +144,7 @@ class Reliable:
                 del self.unjudged[slot]
                 if verdict:
                     self._echo(slot, vertex)
-        if self._backed:
+        if self._backed and not all(self._can_wait(at, _is_backed) for at in {it.round for it in self._backed}):
             self._send_votes()
         quorate, self._quorate = self._quorate, {}
         for slot in quorate:
@@ -163,10 +168,10 @@ class Reliable:
     def open_slots(self, first: int) -> Iterator[Slot]:
         return (slot for slot in self.slots.values() if slot.round >= first and not slot.delivered)
 
-    def knows(self, round: int, author: bytes, named: bytes) -> bool:
-        """Whether this block has been proposed to this member, so that only its votes can be missing."""
-        slot = self.slots.get((round, author))
-        return slot is not None and slot.proposal is not None and slot.proposal.digest == named
+    def knows_parent(self, child: Vertex, author: bytes) -> bool:
+        """Whether this parent has been proposed to this member, so that only its votes can be missing."""
+        slot = self.slots.get(self.slot_of(child.round - 1, author, child.config))
+        return slot is not None and slot.proposal is not None and slot.proposal.digest == child.parents[author]
 
     def notes(self) -> list[Echoed | Voted]:
         slots = self.slots.values()
@@ -184,7 +189,7 @@ class Reliable:
         self._backed = {slot: ref for slot, ref in self._backed.items() if slot.round > floor}
 
     def _slot(self, ref: Ref) -> Slot:
-        key = self.slot_of(ref)
+        key = self.slot_of(ref.round, ref.author, ref.config)
         slot = self.slots.get(key)
         if slot is None:
             slot = self.slots[key] = Slot(ref.round)
@@ -220,6 +225,19 @@ class Reliable:
         self._outbox.notes.append(Echoed(vertex.block))
         self._outbox.echoes.append(vertex.ref)
         self._note_echo(slot, vertex)
+        if not self._can_wait(vertex.round, lambda other: other.echoed or other.delivered):
+            self._outbox.urgent = True
+
+    def _can_wait(self, round: int, is_ready: Callable[[Slot], bool]) -> bool:
+        """Whether to gather more before speaking, since a round cannot end on fewer slots than a quorum.
+
+        Correct members alone fill that many, so this needs no timer. In a window quorums differ, and nothing waits.
+        """
+        if round != self._rounds.round or len(self._rounds.enabled(round)) > 1:
+            return False
+        committee = self._rounds.local(round)
+        slots = [self.slots.get(self.slot_of(round, key, committee.number)) for key in committee.members]
+        return sum([slot is not None and is_ready(slot) for slot in slots]) < committee.quorum
 
     def _note_echo(self, slot: Slot, vertex: Vertex) -> None:
         slot.proposal, slot.echoed = vertex, True
@@ -227,7 +245,7 @@ class Reliable:
         self.on_echo(self._key, vertex.ref)
 
     def _send_votes(self) -> None:
-        """SendVote, lines 16-20, for all slots that are due."""
+        """SendVote, lines 16-20, for all slots that are backed."""
         due = []
         for slot, ref in list(self._backed.items()):
             if slot.ballot or ref.round <= self._rounds.passive:
@@ -241,6 +259,7 @@ class Reliable:
             ballot = Ballot(self._key, votes, self._host.sign(VOTE, encode(votes)))
             self._outbox.notes.append(Voted(ballot))
             self._outbox.ballots.append(ballot)
+            self._outbox.urgent = True
             self.note_ballot(ballot)
 
     def note_ballot(self, ballot: Ballot) -> None:

@@ -4,7 +4,7 @@ The only timer of the broadcast layer is here. It decides when something is said
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from gauss.base import limits
 from gauss.engine import Host, encode
@@ -22,7 +22,16 @@ REPLY_BYTES = 1 * limits.MIB
 
 
 class Transfer:
-    def __init__(self, host: Host, committees: Committees, graph: Graph, rounds: Rounds, reliable: Reliable) -> None:
+    def __init__(
+        self,
+        host: Host,
+        committees: Committees,
+        graph: Graph,
+        rounds: Rounds,
+        reliable: Reliable,
+        flush: Callable[[], None],
+    ) -> None:
+        self._flush = flush
         self._host = host
         self._committees = committees
         self._graph = graph
@@ -56,7 +65,7 @@ class Transfer:
         self._greet.update(dict.fromkeys(peers))
 
     def step(self, busy: bool) -> float | None:
-        """Call it after the outbox is flushed, for it repeats what this member has said. Returns when to call again."""
+        """Returns when to be called again."""
         now = self._host.now()
         self._watch(now, busy)
         if self._greet:
@@ -121,7 +130,7 @@ class Transfer:
             elif slots := tuple(
                 (vertex.round - 1, author)
                 for author in self._graph.missing_parents(vertex)
-                if not self._reliable.knows(vertex.round - 1, author, vertex.parents[author])
+                if not self._reliable.knows_parent(vertex, author)
             ):
                 self._host.send([vertex.author], encode(Bundle(requests=slots)))
             self._asked.add(vertex)
@@ -142,6 +151,7 @@ class Transfer:
 
     def _said(self, first: int, want: Want | None = None, reply: Certified | None = None) -> Bundle:
         """This member's proposals, echoes and votes that have not led to a certificate here."""
+        self._flush()  # Nothing may be repeated before it is stored.
         slots = list(self._reliable.open_slots(first))
         echoed = [slot.proposal for slot in slots if slot.echoed and slot.proposal]
         own = [vertex.block for vertex in echoed if vertex.author == self._host.key]
