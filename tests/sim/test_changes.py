@@ -3,9 +3,11 @@
 import pytest
 from msgspec.structs import replace
 
+from gauss import wire
 from gauss.base.errors import Denied, Invalid
 from gauss.model.orders import Amend, EpochChange
 from gauss.sim.cluster import Cluster
+from gauss.sim.traitor import Behaviour
 from gauss.sim.workload import Workload
 
 ENGINES = ("simplex", "raft", "dag")
@@ -139,6 +141,20 @@ def test_nothing_is_lost_when_leavers_vanish_at_once_and_a_joiner_crashes(engine
     cluster.nodes["v5"].crash()
     load.finish()
     assert ticket.status == "complete"
+
+
+def test_a_successor_that_missed_the_boundary_learns_it_after_the_old_engine_has_stopped():
+    class MissesTheEngine(Behaviour):
+        def hears(self, peer, message):
+            return not isinstance(message, wire.EngineMessage)
+
+    cluster = Cluster()
+    heir = cluster.nodes["v1"]
+    ticket = cluster.operator.propose(remove=FOUNDERS[1:], engine="raft")
+    cluster.run_until(lambda: heir.node.report().control.attempt)
+    heir.betray(MissesTheEngine)
+    heir.faulty = False
+    cluster.operator.complete(ticket)
 
 
 def test_a_client_sleeps_through_changes_in_the_middle_of_a_request():

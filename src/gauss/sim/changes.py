@@ -216,13 +216,13 @@ class Changes:
             self._see_through(ticket)
 
     def _obstructed(self) -> bool:
-        """Whether the attempt waits for a member that need never answer."""
+        """Whether the attempt waits for a member that need never answer. In a handover, all must meet each other."""
         state = self._cluster.ledger.state
         if (attempt := state.attempt) is None or attempt.start:
             return False
-        needed = attempt.config.weights.keys() - attempt.ready
+        needed = set(attempt.config.weights)
         if attempt.config.epoch == state.config.epoch:
-            needed -= state.config.weights.keys()
+            needed -= {*state.config.weights, *attempt.ready}
         return any(key in self._nemesis.liars or self._cluster.by_key(key).error for key in needed)
 
     def _count(self, old: Configuration, new: Configuration) -> None:

@@ -52,7 +52,8 @@ class Witness:
 
     def head(self, config: Configuration) -> int | None:
         """A height that some correct validator has reached, or None if too few have spoken."""
-        heads = []
+        # Those who sign a link and leave announce nothing more, so the link must speak for them.
+        heads = [link.header.height for link in self._chain.after(config.number)[-1:]]
         for witnesses in (config, self._chain.newest):
             ahead: list[bytes] = []
             for peer in sorted(witnesses.weights, key=lambda peer: -self.heights.get(peer, -1)):
