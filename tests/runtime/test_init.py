@@ -1,5 +1,7 @@
 import json
+import os
 import stat
+import subprocess
 
 import pytest
 
@@ -8,6 +10,7 @@ from gauss.folders.code import find_source
 from gauss.folders.home import homes_in
 from gauss.folders.keys import read_card, read_key
 from gauss.runtime.founding import Layout, create_cluster
+from gauss.runtime.local import GAUSS
 from tests.support.cluster import run_gauss
 
 
@@ -82,3 +85,11 @@ def test_every_command_in_the_table_loads():
 
     for name in (name for section in COMMANDS.values() for name in section):
         assert gauss.get_command(None, name).help, name
+
+
+def test_a_closed_pipe_ends_a_command_quietly(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as closed:
+        done = subprocess.run([*GAUSS, "keygen", tmp_path / "a.key"], stdout=closed, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (1, b"")

@@ -228,3 +228,13 @@ def test_up_reports_a_node_that_fails_and_leaves_no_orphan_when_it_is_killed(mak
         cluster.wait_ready("v1")
         up.kill()
         wait_until(lambda: not is_listening(cluster.address("v1")))
+
+
+def test_a_node_whose_peers_are_all_gone_learns_its_fate_from_an_endpoint(make_cluster):
+    cluster = make_cluster(validators=3, spares=1, engine="raft", start=False)
+    cluster.start("v2", "v3", "v4")
+    cluster.gauss("reconfigure", "--add=v4", "--remove=v1", "--remove=v2", "--remove=v3", "--faults=0")
+    assert (cluster.wait("v2"), cluster.wait("v3")) == (0, 0)
+    cluster.start("v1", arguments=["--endpoint", cluster.address("v4")])
+    assert cluster.wait("v1") == 0
+    assert "v1 is retired" in cluster.log("v1")
