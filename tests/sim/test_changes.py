@@ -143,6 +143,18 @@ def test_nothing_is_lost_when_leavers_vanish_at_once_and_a_joiner_crashes(engine
     assert ticket.status == "complete"
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_leaver_is_released_only_by_successors_who_have_the_link_on_disk(engine):
+    for seed in range(3):
+        cluster = Cluster(seed, validators=1, spares=4, engine="raft")
+        cluster.operator.propose(remove=["v1"], add=["v2", "v3", "v4", "v5"], engine=engine)
+        cluster.run_until(lambda: cluster.nodes["v1"].retired)  # noqa: B023
+        for machine in cluster.members:
+            machine.crash()
+            machine.start()
+        assert cluster.config.is_quorum({m.key for m in cluster.members if m.node.report().control.linked})
+
+
 def test_a_successor_that_missed_the_boundary_learns_it_after_the_old_engine_has_stopped():
     class MissesTheEngine(Behaviour):
         def hears(self, peer, message):

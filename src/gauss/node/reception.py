@@ -50,6 +50,9 @@ class Reception:
             self.spurned_by.clear()
         self._dial()
         linked, self._linked = self._linked, roster.state.linked
+        if linked != self._linked:
+            # Leavers exit on this node's word that its log has the link.
+            self._outbox.require_sync()
         known, self._insiders = self._insiders, frozenset(roster.insiders)
         links = self.links(context.chain.newest.number - 1)
         for connection in list(self._outbox.connections.values()):
