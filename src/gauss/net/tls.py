@@ -72,4 +72,7 @@ def client_context() -> ssl.SSLContext:
     # OpenSSL still checks that the server holds its certificate's key. Which key that must be, the handshake decides.
     context.check_hostname = False
     context.verify_mode = ssl.CERT_NONE
+    if ssl.OPENSSL_VERSION_INFO < (3, 5):
+        # Much cheaper there than the default, X25519. Later versions keep their default, which resists quantum attack.
+        context.set_ecdh_curve("prime256v1")
     return context
