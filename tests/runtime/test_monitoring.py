@@ -66,7 +66,7 @@ def test_idle_and_malformed_visitors_keep_no_probe_out(make_cluster):
     visitors = [socket.create_connection(address) for _ in range(100)]
     visitors[-1].sendall(b"\xff" * 20_000)
     visitors[-2].sendall(b"\r\n\r\n")
-    assert visitors[-2].recv(12) == b"HTTP/1.1 405"
+    assert visitors[-2].recv(12) == b"HTTP/1.1 400"
     cluster.wait_ready("v1")
     assert cluster.get("v1", "/other")[0] == 404
     assert cluster.get("v2", "/readyz") == (503, "it is neither a validator nor a follower\n")

@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
-import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from http import HTTPStatus
-from pathlib import Path
 from typing import cast
+
+import h11
+from prometheus_client import PROCESS_COLLECTOR, generate_latest
+from prometheus_client.core import Metric
 
 from gauss.base.errors import Invalid
 from gauss.net.hub import Hub, serve
@@ -20,7 +21,11 @@ _MAX_VISITS = 32
 _MAX_REQUEST_BYTES = 8192
 _VISIT_SECONDS = 5
 _MAX_READY_LAG = 128
-_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+_HEADERS = (
+    ("Content-Type", "text/plain; version=0.0.4; charset=utf-8"),
+    ("Allow", "GET, HEAD"),
+    ("Connection", "close"),
+)
 
 Sample = tuple[dict[str, str], float]
 
@@ -50,7 +55,6 @@ class Monitor:
         self._key = key
         self._driver = driver
         self._disk = disk
-        self._started = time.time()
         self._server: asyncio.Server | None = None
         self._visits: dict[asyncio.Transport, asyncio.TimerHandle] = {}
 
@@ -66,6 +70,15 @@ class Monitor:
         for transport in list(self._visits):
             transport.abort()
 
+    def collect(self) -> Iterator[Metric]:
+        assert self.hub
+        for name, meaning, samples in self._metrics(self.hub):
+            metric = Metric(name.removesuffix("_total"), meaning, "counter" if name.endswith("_total") else "gauge")
+            for labels, value in samples if isinstance(samples, list) else [({}, samples)]:
+                metric.add_sample(name, labels, value)
+            yield metric
+        yield from PROCESS_COLLECTOR.collect()
+
     def _answer(self, path: bytes) -> tuple[HTTPStatus, str]:
         if self._driver.ended.done():
             return HTTPStatus.SERVICE_UNAVAILABLE, "stopping\n"
@@ -77,7 +90,7 @@ class Monitor:
             problem = self._unready(self._driver.node.report())
             return (HTTPStatus.SERVICE_UNAVAILABLE, f"{problem}\n") if problem else (HTTPStatus.OK, "ready\n")
         if path == b"/metrics":
-            return HTTPStatus.OK, "".join(_family(*each) for each in self._metrics(self.hub))
+            return HTTPStatus.OK, generate_latest(self).decode()
         return HTTPStatus.NOT_FOUND, "there are /metrics, /healthz and /readyz\n"
 
     def _lag(self, report: Report) -> int:
@@ -136,20 +149,6 @@ class Monitor:
         if "disk_free" in facts:
             yield "gauss_disk_free_bytes", "Free space on the store's disk.", float(facts["disk_free"])
             yield "gauss_disk_size_bytes", "The size of the store's disk.", float(facts["disk_total"])
-        yield "process_cpu_seconds_total", "CPU time used.", time.process_time()
-        yield "process_start_time_seconds", "When the node started.", self._started
-        with suppress(OSError):  # Only Linux says.
-            pages = int(Path("/proc/self/statm").read_bytes().split()[1])
-            yield "process_resident_memory_bytes", "Memory in use.", pages * os.sysconf("SC_PAGE_SIZE")
-
-
-def _family(name: str, meaning: str, samples: float | list[Sample]) -> str:
-    """One metric in Prometheus's text format."""
-    lines = [f"# HELP {name} {meaning}", f"# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}"]
-    for labels, value in samples if isinstance(samples, list) else [({}, samples)]:
-        pairs = ",".join(f'{label}="{text.translate(_ESCAPES)}"' for label, text in labels.items())
-        lines.append(f"{name}{{{pairs}}} {+value}" if pairs else f"{name} {+value}")
-    return "\n".join(lines) + "\n"
 
 
 class _Visit(asyncio.Protocol):
@@ -160,7 +159,7 @@ class _Visit(asyncio.Protocol):
     ) -> None:
         self._visits = visits
         self._answer = answer
-        self._request = b""
+        self._http = h11.Connection(h11.SERVER, _MAX_REQUEST_BYTES)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -175,18 +174,21 @@ class _Visit(asyncio.Protocol):
             timer.cancel()
 
     def data_received(self, data: bytes) -> None:
-        self._request += data
-        if len(self._request) > _MAX_REQUEST_BYTES:
-            self._transport.abort()
-        elif b"\r\n\r\n" in self._request:
-            method, _, rest = self._request.partition(b" ")
-            status, text = HTTPStatus.METHOD_NOT_ALLOWED, "use GET\n"
-            if method in (b"GET", b"HEAD"):
-                status, text = self._answer(rest.partition(b" ")[0].partition(b"?")[0])
-            body = text.encode()
-            head = (
-                f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
-                f"Content-Length: {len(body)}\r\nAllow: GET, HEAD\r\nConnection: close\r\n\r\n"
-            )
-            self._transport.write(head.encode() + (b"" if method == b"HEAD" else body))
-            self._transport.close()
+        self._http.receive_data(data)
+        try:
+            request = self._http.next_event()
+        except h11.RemoteProtocolError:
+            self._respond(HTTPStatus.BAD_REQUEST, "this is not HTTP\n")
+            return
+        if isinstance(request, h11.Request) and request.method in (b"GET", b"HEAD"):
+            self._respond(*self._answer(request.target.partition(b"?")[0]), head=request.method == b"HEAD")
+        elif isinstance(request, h11.Request):
+            self._respond(HTTPStatus.METHOD_NOT_ALLOWED, "use GET\n")
+
+    def _respond(self, status: HTTPStatus, text: str, head: bool = False) -> None:
+        body = text.encode()
+        headers = [*_HEADERS, ("Content-Length", str(len(body)))]
+        self._transport.write(self._http.send(h11.Response(status_code=status, headers=headers, reason=status.phrase)))
+        if not head:
+            self._transport.write(self._http.send(h11.Data(body)))
+        self._transport.close()
