@@ -1,11 +1,11 @@
-"""Sets must iterate alike wherever an application runs, and Python takes its hash seed only at the start."""
+"""An application must run alike everywhere, and Python takes its hash seed and its -O only at the start."""
 
 import os
 import sys
 
 
 def fix_hash_seed() -> None:
-    """Start this command again under the nodes' seed, unless it already has it. Call it before doing anything."""
-    if sys.flags.hash_randomization:
+    """Start this command again as nodes run, unless it already does. Call it before doing anything."""
+    if sys.flags.hash_randomization or sys.flags.optimize:
         command = [sys.executable, "-P", "-m", "gauss", *sys.argv[1:]]
-        os.execve(sys.executable, command, os.environ | {"PYTHONHASHSEED": "0"})
+        os.execve(sys.executable, command, os.environ | {"PYTHONHASHSEED": "0", "PYTHONOPTIMIZE": ""})
