@@ -193,8 +193,6 @@ class DagCluster(Cluster):
     def on_commit(self, node, commit):
         state = self.state
         super().on_commit(node, commit)
-        if node.attacker and commit.index == len(self.log) + 1:
-            self.log.append(commit)  # Its own engine is a correct one, and the node around it needs the state.
         if len(self.log) == len(self.states):
             return
         if commit.sealed:

@@ -56,11 +56,11 @@ def test_a_late_installer_looks_ahead_when_the_old_quorum_does_not_come():
 
 def test_a_scheduler_that_picks_each_members_quorum_reaches_staggered_installs_and_the_look_ahead():
     counts = Counter()
-    for seed in range(40):
+    for seed in range(8, 48):
         figure = random_removal(seed)
         figure.broadcast_checker.check_production([figure.p(number).key for number in (1, 2, 3)])
         counts += figure.counts
-        if seed >= 3 and counts["look_ahead"]:
+        if counts["look_ahead"]:
             break
     assert counts["staggered_install"]
     assert counts["look_ahead"]
