@@ -34,6 +34,7 @@ class Writer:
     def __init__(self, folder: Path, value_bytes: int = 0) -> None:
         self.key = f"pause/{os.urandom(4).hex()}"
         self._times = array("d")
+        self._reading = threading.Lock()
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(folder), self.key, str(value_bytes)],
@@ -54,8 +55,9 @@ class Writer:
     def completions(self) -> Sequence[float]:
         """When each write so far was acknowledged, by `time.monotonic`, which all processes of a machine share."""
         size, descriptor = self._times.itemsize, self._file.fileno()
-        while len(data := os.pread(descriptor, 1 << 20, size * len(self._times))) >= size:
-            self._times.frombytes(data[: len(data) - len(data) % size])
+        with self._reading:
+            while len(data := os.pread(descriptor, 1 << 20, size * len(self._times))) >= size:
+                self._times.frombytes(data[: len(data) - len(data) % size])
         return self._times
 
     def wait(self, after: float | None = None) -> float:

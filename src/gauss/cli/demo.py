@@ -1,22 +1,34 @@
 """`gauss demo`."""
 
+import secrets
 import signal
+import socket
 import sys
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 
 import click
 
 from gauss.admin.view import names_of
-from gauss.bench.demo import SCENES, start_demo
-from gauss.cli.options import json_option
+from gauss.bench.demo import SCENES, Checked, Demo, start_demo
+from gauss.cli.options import json_option, seconds
 from gauss.cli.output import print_json, say
+from gauss.client.connect import connect, connect_async
+from gauss.gateway.page import Meter, create_app_with_page, link
+from gauss.gateway.server import serve_in_background
 
 _TITLE = max(len(scene.title) for scene in SCENES) + 2
+_WEB_PACE = 7.0
 
 
 @click.command()
+@click.option("--web", is_flag=True, help="Show it on a live page too, and keep that up until Ctrl-C.")
+@click.option("--pace", type=seconds, metavar="S", help=f"Wait before each change. Default with --web: {_WEB_PACE:g}.")
 @json_option
-def demo(as_json: bool) -> None:
+def demo(web: bool, pace: float | None, as_json: bool) -> None:
     """Start a real cluster in a temporary folder, and change everything about it while a client writes.
 
     It audits the result and cleans up. It exits with 1 if anything was lost or done twice.
@@ -30,11 +42,12 @@ def demo(as_json: bool) -> None:
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     began, changes = time.monotonic(), []
     tell("Starting 4 validators on Simplex, and some spares: one process each, with TLS and a synced log.")
-    with start_demo() as running:
+    with start_demo() as running, _page(running, as_json) if web else nullcontext() as meter:
         tell(f"One client now adds 1 to a counter without stopping, and checks every sum. Folder: {running.folder}\n")
         tell(f"{'':{_TITLE}}{'':18}{'longest pause':>18}")
         tell(f"{'change':{_TITLE}}{'route':10}{'took':>8}{'during':>10}{'calm':>8}{'writes':>9}  now running")
         for scene in SCENES:
+            time.sleep(min(pace or (_WEB_PACE if web else 0), 86400))
             tell(scene.title.ljust(_TITLE), end=False)
             try:
                 played = running.play(scene)
@@ -59,11 +72,25 @@ def demo(as_json: bool) -> None:
                     "calm_pause": played.calm,
                 }
             )
+        if meter:
+            meter.probing = True
         checked = running.check()
+        if as_json:
+            links = checked.audit.links
+            print_json({"changes": changes, "writes": checked.writes, "digest": checked.digest, "links": links})
+        else:
+            _sum_up(checked)
+        if web:
+            with suppress(KeyboardInterrupt):
+                tell(f"The cluster and the page stay up until Ctrl-C. Try: gauss put a b --cluster {running.folder}")
+                threading.Event().wait()
+    tell(
+        f"Cleaned up, after {time.monotonic() - began:.0f} s. For a cluster of your own: gauss init DIR && gauss up DIR"
+    )
+
+
+def _sum_up(checked: Checked) -> None:
     audit = checked.audit
-    if as_json:
-        print_json({"changes": changes, "writes": checked.writes, "digest": checked.digest, "links": audit.links})
-        return
     say()
     say(f"{checked.writes} writes were acknowledged, and the counter says so too: none lost, none done twice.")
     say(f"{', '.join(checked.validators)} agree on the digest {checked.digest[:12]} at position {checked.position}.")
@@ -71,6 +98,14 @@ def demo(as_json: bool) -> None:
         f"The audit verified {audit.links} links from the genesis, "
         f"and ran heights {audit.after + 1} to {audit.last.height} again with the same results."
     )
-    say(
-        f"Cleaned up, after {time.monotonic() - began:.0f} s. For a cluster of your own: gauss init DIR && gauss up DIR"
-    )
+
+
+@contextmanager
+def _page(running: Demo, as_json: bool) -> Iterator[Meter]:
+    folder, token = running.folder, secrets.token_urlsafe(24)
+    db = connect_async(folder)
+    meter = Meter(db, lambda: running.writer.completions)
+    app = create_app_with_page(db, token, folder, partial(connect, folder, key=running.admin.signer), meter)
+    with socket.create_server(("127.0.0.1", 0)) as listener, serve_in_background(app, listener):
+        click.echo(f"Watch it live: {link(f'127.0.0.1:{listener.getsockname()[1]}', token)}", err=as_json)
+        yield meter

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 import click
@@ -10,9 +11,11 @@ import uvloop
 
 from gauss.cli.data import answer
 from gauss.cli.options import PATH, Target, address, cluster_options
-from gauss.cli.output import print_json
-from gauss.client.connect import connect_async
-from gauss.gateway import create_app, listen, load_token, openapi, serve
+from gauss.cli.output import print_json, say
+from gauss.client.connect import connect, connect_async
+from gauss.folders.keys import read_key
+from gauss.gateway import listen, load_token, openapi, serve
+from gauss.gateway.page import create_app_with_page, link
 from gauss.gateway.server import check_token
 from gauss.net import raise_file_limit
 
@@ -27,10 +30,14 @@ _VARIABLE = "GAUSS_GATEWAY_TOKEN"
     metavar="FILE",
     help=f"Holds the token, and is made if missing. Default: {_VARIABLE}, else gateway.token in the cluster's folder.",
 )
+@click.option("--operator-key", type=PATH, metavar="FILE", help="Lets the live page show the log and the DAG.")
 @click.option("--openapi", "only_describe", is_flag=True, help="Print the OpenAPI description and stop.")
 @cluster_options
-def gateway(target: Target, at: str, token_file: Path | None, only_describe: bool) -> None:
-    """Serve a JSON API on loopback. It verifies every answer, and acts with your key for whoever has its token."""
+def gateway(target: Target, at: str, token_file: Path | None, operator_key: Path | None, only_describe: bool) -> None:
+    """Serve a JSON API and a live page on loopback.
+
+    It verifies every answer, and acts with your key for whoever has its token.
+    """
     if only_describe:
         print_json(openapi.describe())
         return
@@ -41,9 +48,14 @@ def gateway(target: Target, at: str, token_file: Path | None, only_describe: boo
         path = token_file or target.folder / "gateway.token"
         source, token = str(path), load_token(path)
     raise_file_limit()
-    app = create_app(db, token)
+    key = read_key(operator_key or target.key_file())
+    reader = partial(connect, target.folder, key=key, endpoints=target.endpoints, timeout=target.timeout)
+    app = create_app_with_page(db, token, target.folder, reader)
     with listen(at) as listener:
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, lambda *_: sys.exit(0))
         answer(target, {"url": f"http://{at}", "token_in": source}, f"Serving http://{at}. The token is in {source}.")
+        if not target.json:
+            # Anything but a terminal may be a log, where the token must not go.
+            say(f"The live page: {link(at, token) if sys.stdout.isatty() else f'http://{at}/'}")
         uvloop.run(serve(app, listener))

@@ -4,13 +4,16 @@ import os
 import re
 import secrets
 import socket
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import uvicorn
+import uvloop
 from starlette.applications import Starlette
 
-from gauss.base.errors import Invalid
+from gauss.base.errors import GaussError, Invalid
 from gauss.gateway.guard import is_loopback
 from gauss.model.configuration import split_address
 
@@ -49,6 +52,12 @@ def listen(address: str) -> socket.socket:
 
 
 class _Server(uvicorn.Server):
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        # A client connects when first used. By the first request, every validator that it knows may have been replaced.
+        with suppress(GaussError):
+            await self.config.app.state.db.chain(timeout=0.01)  # type: ignore[union-attr]
+        await super().startup(sockets)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Streams end only with the client.
         await self.config.app.state.db.close()  # type: ignore[union-attr]
@@ -57,7 +66,24 @@ class _Server(uvicorn.Server):
 
 async def serve(app: Starlette, listener: socket.socket) -> None:
     """Serve until SIGINT or SIGTERM, then close the client and raise that signal again."""
-    config = uvicorn.Config(
+    await _Server(_config(app)).serve([listener])
+
+
+@contextmanager
+def serve_in_background(app: Starlette, listener: socket.socket) -> Iterator[None]:
+    """Serve from another thread until the block ends, then close the client."""
+    server = _Server(_config(app))
+    thread = threading.Thread(target=lambda: uvloop.run(server.serve([listener])), name="gauss-gateway", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+def _config(app: Starlette) -> uvicorn.Config:
+    return uvicorn.Config(
         app,
         log_level="error",
         access_log=False,  # Paths hold users' keys.
@@ -68,4 +94,3 @@ async def serve(app: Starlette, listener: socket.socket) -> None:
         limit_concurrency=MAX_REQUESTS,
         timeout_graceful_shutdown=2,
     )
-    await _Server(config).serve([listener])

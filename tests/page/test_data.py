@@ -1,0 +1,60 @@
+import asyncio
+
+import pytest
+
+from gauss.base.errors import Denied
+from gauss.gateway.page.log import Boundary, Entry, Fold, folded
+from gauss.gateway.page.meter import MAX_SAMPLES, Meter
+
+
+def entries(count, fate="executed", kind="batch"):
+    return [Entry(height, fate, kind, "ann", "", 1) for height in range(count)]
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 3])
+def test_a_short_run_is_not_folded(count):
+    assert list(folded(entries(count))) == entries(count)
+
+
+def test_long_runs_are_folded_but_no_part_of_a_change_is():
+    ran, dropped = entries(100), entries(4, "dropped")
+    change = [*entries(5, "control", "Ready"), Boundary(5, 0, "handover")]
+    assert list(folded([*ran, *change, *dropped])) == [
+        *(ran[0], Fold("executed", 98), ran[-1]),
+        *change,
+        *(dropped[0], Fold("dropped", 2), dropped[-1]),
+    ]
+
+
+def test_a_writers_pause_shows_as_no_throughput_and_then_one_slow_write():
+    times = [0, 0.125, 0.25, 0.375]
+    meter = Meter(None, lambda: times)
+    meter.look(None)
+    assert not meter.samples
+    times += [1.125, 1.25, 1.375, 1.5]
+    meter.look(None)
+    meter.look(None)
+    assert [(it.rate, it.latency, it.worst) for it in meter.samples] == [(6, 125, 125), (0, None, None), (6, 125, 750)]
+
+
+def test_a_key_that_may_not_read_gives_throughput_but_no_latency():
+    class Refusing:
+        async def revision(self):
+            raise Denied("not this key")
+
+    async def watch():
+        for position in (10, 20):
+            meter.look(position)
+            await asyncio.sleep(0)
+
+    meter = Meter(Refusing())
+    asyncio.run(watch())
+    first, second = meter.samples
+    assert first.rate is None and second.rate > 0
+    assert (second.latency, meter.problem) == (None, "not this key")
+
+
+def test_only_the_newest_samples_are_kept():
+    meter = Meter(None, lambda: [0, 1e9])
+    meter.look(None)
+    assert len(meter.samples) == MAX_SAMPLES
