@@ -39,6 +39,7 @@ MAX_WEIGHT = 1_000_000
 MAX_KEYS = 4096  # Clients, operators and followers together.
 MAX_ACCESS_BYTES = 1 * MIB  # Their names, keys and roles.
 MAX_CONTROL_BYTES = 256 * KIB
+MAX_CONFIGURATION_BYTES = 128 * KIB  # With every member's signature, it must fit in a control entry.
 MAX_ORDER_LIFETIME_MS = 30 * 24 * 3600 * 1000
 MAX_ORDERS = 4096  # Orders whose deadline has not passed.
 MAX_SOURCE_BYTES = 16 * MIB  # One version of an application.

@@ -34,6 +34,9 @@ from gauss.model.orders import (
 VERDICT_GRACE_MS = 3600 * 1000
 """How long after its deadline an order's verdict can still be read."""
 
+_REASON_CHARS = 300
+"""All verdicts together must fit in a report, and in a manifest."""
+
 
 class Request(NamedTuple):
     """An entry of the outer log."""
@@ -228,7 +231,7 @@ class Sanitizer:
     def _judge(self, order: bytes, status: Status, reason: str, deadline: int) -> None:
         """Record a verdict. It also marks the id as used, so its deadline never moves closer."""
         earlier = self.state.verdict(order)
-        verdict = Verdict(order, status, reason, max(deadline, earlier.deadline if earlier else 0))
+        verdict = Verdict(order, status, reason[:_REASON_CHARS], max(deadline, earlier.deadline if earlier else 0))
         self._update(verdicts=(*(other for other in self.state.verdicts if other is not earlier), verdict))
 
     def _forget_old_verdicts(self) -> None:

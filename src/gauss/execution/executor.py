@@ -171,6 +171,12 @@ class Restorer:
         self._rows = 0
 
     def add(self, part: bytes) -> None:
+        try:
+            self._add(part)
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+            raise Malformed(f"a part of the snapshot does not fit its table: {error}") from None
+
+    def _add(self, part: bytes) -> None:
         if self._executor is None:
             self._executor = self._begin(snapshot.decode_head(part))
             return

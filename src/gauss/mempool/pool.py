@@ -35,6 +35,7 @@ class Pool:
         self.size = 0
         self.charged: Counter[int] = Counter()
         self._sessions: dict[Session, dict[int, Item]] = {}
+        self._blocked: dict[bytes, Item] = {}
 
     def add(self, item: Item, expected: int | None = None) -> None:
         """`expected` is the next number of the item's session, or None if order does not matter to it."""
@@ -48,6 +49,8 @@ class Pool:
             before = slots.get(item.sequence - 1)
             if item.sequence == expected or (before and before.id in self.ready):
                 self._release(slots, item.sequence)
+            else:
+                self._blocked[item.id] = item
         self.items[item.id] = item
         self._charge(item, 1)
 
@@ -70,17 +73,29 @@ class Pool:
             else:
                 self._forget(item)
 
+    def shed(self, size: int) -> None:
+        """Forget batches that wait behind a gap, oldest first, until the pool is no larger than this."""
+        while self.size > size and self._blocked:
+            item = next(iter(self._blocked.values()))
+            assert item.session
+            slots = self._sessions[item.session]
+            self._forget(slots.pop(item.sequence))
+            if not slots:
+                del self._sessions[item.session]
+
     def sessions(self) -> list[Session]:
         return list(self._sessions)
 
     def _release(self, slots: dict[int, Item], sequence: int) -> None:
         while (item := slots.get(sequence)) and item.id not in self.ready:
             self.ready[item.id] = item
+            self._blocked.pop(item.id, None)
             sequence += 1
 
     def _forget(self, item: Item) -> None:
         del self.items[item.id]
         self.ready.pop(item.id, None)
+        self._blocked.pop(item.id, None)
         self._charge(item, -1)
 
     def _charge(self, item: Item, sign: int) -> None:

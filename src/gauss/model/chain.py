@@ -25,6 +25,9 @@ def check_link(notary: Notary, ended: Configuration, link: Link) -> None:
         raise Unverified(f"the link does not follow configuration {ended.number}")
     if header.successor != link.config.digest:
         raise Unverified(f"the last header of configuration {ended.number} names another successor")
+    # Links are kept, passed on and put in the log as they are, so padding would make them too large to send.
+    if len(link.signatures) > len(ended.members):
+        raise Unverified(f"the link has more signatures than configuration {ended.number} has members")
     if not ended.is_quorum(signers(notary, ended.weights, HEADER, header.digest(), link.signatures)):
         raise Unverified(f"the link is not signed by a quorum of configuration {ended.number}")
 

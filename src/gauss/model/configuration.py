@@ -91,6 +91,8 @@ class Configuration(msgspec.Struct, frozen=True, array_like=True, forbid_unknown
         """Raise `Invalid` unless this is safe and live for any engine of its fault model."""
         if not 1 <= len(self.members) <= limits.MAX_MEMBERS:
             raise Invalid(f"a cluster has 1 to {limits.MAX_MEMBERS} validators, not {len(self.members)}")
+        if len(encode(self)) > limits.MAX_CONFIGURATION_BYTES:
+            raise Invalid(f"a configuration has at most {limits.MAX_CONFIGURATION_BYTES} bytes; shorten its names")
         for member in self.members:
             check_member(member, crypto)
         if len({member.name for member in self.members}) < len(self.members):

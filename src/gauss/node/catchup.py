@@ -145,6 +145,8 @@ class CatchUp:
             self._transfer, self._new, self._progress, self.obstacle = None, False, now, ""
             self.fetched = (transfer.manifest, executor)
             self.due = 0
+        elif transfer.manifest is None and self._superseded(transfer.certificate):
+            self._abandon()
         elif transfer.work(now):
             self.due = now
         elif transfer.stranded and self._superseded(transfer.certificate):
@@ -153,7 +155,8 @@ class CatchUp:
             self.due = now + 0.01
 
     def _superseded(self, certificate: Certificate) -> bool:
-        return any(other.manifest != certificate.manifest for other in self._checkpointer.offers.certified()[-1:])
+        newest = self._checkpointer.offers.certified()[-1:]
+        return any((other.height, other.manifest) != (certificate.height, certificate.manifest) for other in newest)
 
     def _guard(self, action: Callable[[Transfer], None]) -> None:
         assert self._transfer

@@ -102,6 +102,8 @@ class Instance:
         except Malformed:
             return None
         header = issue.header
+        if len(issue.signatures) > len(current.members):
+            return None
         if header.config != current.number or header.issues != digest(encode(issue.transition)):
             return None
         signed = signers(self._context.notary, current.weights, HEADER, header.digest(), issue.signatures)

@@ -15,6 +15,8 @@ from gauss.node.context import Context, log
 from gauss.node.instance import MAX_UNAPPLIED, Instance
 
 _MAX_LATE = 64
+_MAX_LATE_ENTRIES = 16384
+"""They are part of a step, which must fit in one message."""
 
 
 class Instances:
@@ -153,6 +155,7 @@ class Instances:
     def _drain(self, instance: Instance) -> None:
         while instance.commits and instance.epoch < self._context.replica.state.config.epoch:
             commit = instance.pop()
-            if commit.entries and len(self._late) < _MAX_LATE:
+            room = _MAX_LATE_ENTRIES - sum(len(late.entries) for late in self._late)
+            if 0 < len(commit.entries) <= room and len(self._late) < _MAX_LATE:
                 self._late.append(commit)
                 self._context.counters["dropped_tail"] += 1

@@ -51,10 +51,14 @@ class Intake:
             self._relay(entry_id, entry, connection)
 
     def on_offer(self, connection: Connection, offer: wire.Offer) -> None:
+        room = limits.MAX_ENTRY_BYTES  # For entries that are read back and verified. The rest are offered again.
         for entry_id in offer.entries:
             if entry_id in self._pool.items or entry_id in self._ordered or entry_id in self._older:
                 continue
+            if room <= 0:
+                break
             if entry := self._supply.get(entry_id):
+                room -= len(entry)
                 if authentic(self._context.notary, entry):
                     self._relay(entry_id, entry, connection)
             else:
@@ -158,3 +162,5 @@ class Intake:
         if entry_id not in self._pool.items and self._pool.size < room:
             self._pool.add(item, expected)
             self._supply.watch(item)
+            # Each new connection has a fresh allowance, so batches that can never run could otherwise fill the pool.
+            self._pool.shed(limits.MAX_PENDING_BYTES // 4)

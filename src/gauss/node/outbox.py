@@ -21,6 +21,8 @@ class Connection:
     opened: float
     greeted: bool = False
     paused: bool = False
+    closing: bool = False
+    """What it still says is not heard."""
     queued: list[bytes] = field(default_factory=list)
     queued_bytes: int = 0
 
@@ -43,7 +45,7 @@ class Outbox:
             same_key = self.nodes.setdefault(connection.key, [])
             same_key.append(connection)
             if len(same_key) > _MAX_PER_NODE:
-                self.close(same_key[0])
+                self.close(same_key[-_MAX_PER_NODE - 1])
 
     def remove(self, connection: Connection) -> None:
         del self.connections[connection.id]
@@ -55,7 +57,8 @@ class Outbox:
 
     def close(self, connection: Connection) -> None:
         """Close it after what is queued. The node forgets it when the network confirms."""
-        if connection.id not in self._closing:
+        if not connection.closing:
+            connection.closing = True
             self._closing.append(connection.id)
 
     def persist(self, topic: bytes, data: bytes) -> None:

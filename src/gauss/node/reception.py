@@ -1,10 +1,13 @@
 """Who may stay connected, and what each is told on arrival and when the cluster changes."""
 
+from bisect import bisect_right
 from collections.abc import Callable
+from itertools import accumulate
 from math import inf
 
 from gauss import wire
 from gauss.base import limits
+from gauss.base.codec import encode
 from gauss.node.context import Context
 from gauss.node.outbox import Connection
 
@@ -13,6 +16,8 @@ ANNOUNCE = 0.02
 _STRANGER_LAPSE = 5.0
 """An unknown node may be a member that this one has not heard of. It gets this long to show the links."""
 _MAX_STRANGERS = 64
+_LINKS_BYTES = limits.MIB
+"""In one message. Whoever gets fewer than there are asks again."""
 
 
 class Reception:
@@ -81,8 +86,11 @@ class Reception:
 
     def links(self, after: int) -> wire.Links:
         context = self._context
-        links = tuple(context.chain.after(after)[: wire.MAX_LINKS])
-        return wire.Links(context.chain.newest.number, links, context.roster.hints, context.world.time())
+        links = context.chain.after(after)[: wire.MAX_LINKS]
+        fitting = bisect_right(list(accumulate(len(encode(link)) for link in links)), _LINKS_BYTES)
+        return wire.Links(
+            context.chain.newest.number, tuple(links[:fitting]), context.roster.hints, context.world.time()
+        )
 
     def advanced(self, now: float) -> None:
         if self._announce_at == inf:

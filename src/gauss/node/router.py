@@ -13,7 +13,7 @@ class Router:
         self._outbox, self._now = parts.context.outbox, parts.context.world.now
 
     def on_message(self, connection_id: int, data: bytes | memoryview) -> None:
-        if (connection := self._outbox.connections.get(connection_id)) is None:
+        if (connection := self._outbox.connections.get(connection_id)) is None or connection.closing:
             return
         try:
             message = wire.decode_message(data)

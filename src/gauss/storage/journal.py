@@ -59,7 +59,10 @@ class Journal:
         self._rewritten = {number: (least, most) for number, least, most in opening.rewritten}
         self._tail = Appender(disk, tail.label, tail.end, tail.vital)
         for contents in recovery.segments():
-            self._replay(contents)
+            try:
+                self._replay(contents)
+            except (struct.error, IndexError):  # A record that is too short for its kind, under a good checksum.
+                raise segment.damaged(disk, contents.label.number, segment.START) from None
         for number in range(self._first, self._base_segment):
             recovery.require(number)
         self._marked = tail.end if tail.records[-1].kind in (Kind.MARK, Kind.OPENING) else 0
@@ -297,7 +300,7 @@ class Journal:
         if height > self._top:
             return None
         for label, offset in self._copies(height):
-            if body := segment.read_record(self._disk, label, offset, Kind.STEP):
+            if (body := segment.read_record(self._disk, label, offset, Kind.STEP)) and len(body) >= _STEP.size:
                 split = _STEP.size + _STEP.unpack_from(body)[2] * _PLACE.size
                 return _decode_step(body[split:]), bytes(body[_STEP.size : split])
         return None

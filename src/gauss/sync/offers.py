@@ -43,9 +43,14 @@ class Offers:
         return Certificate(own.height, own.config, own.manifest, tuple(signatures.items()))
 
     def certified(self) -> list[Certificate]:
-        """Oldest first."""
+        """Oldest first.
+
+        Signatures cover the manifest and not the height beside it, which a faulty peer can raise until its offer is
+        always the newest. So while there are checkpoints that f+1 offer alike, only those count.
+        """
         found = (self.complete(Certificate(*name, ())) for name in sorted(self._signatures))
-        return [certificate for certificate in found if certificate]
+        signed = [certificate for certificate in found if certificate]
+        return [each for each in signed if self._chain.vouched(each.config, each.height, self.holders(each))] or signed
 
     def holders(self, certificate: Certificate) -> list[bytes]:
         return [peer for peer, names in self._offered.items() if _name(certificate) in names]
