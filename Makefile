@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Without cached bytecode, every node that starts would compile the whole package.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench soak clean
+.PHONY: demo test lint bench fuzz soak clean
 
 demo: .venv/installed
 	$(BIN)/gauss demo
@@ -21,6 +21,10 @@ lint: .venv/developing
 bench: .venv/installed
 	$(BIN)/pip install --quiet pysyncobj
 	$(BIN)/python benchmarks/compare.py
+
+fuzz: .venv/developing
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[fuzz]'
+	$(BIN)/python -m tests.fuzz --seconds 60
 
 soak: .venv/installed
 	$(BIN)/gauss sim --seeds 20000
