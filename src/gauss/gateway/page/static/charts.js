@@ -14,7 +14,7 @@ function linear(most) {
 // One long pause would flatten everything else on a linear scale.
 function logarithmic(most, least) {
   const high = Math.ceil(Math.log10(Math.max(most, 10)));
-  const low = Math.min(high - 1, Math.floor(Math.log10(Math.max(least, 0.1))));
+  const low = Math.min(high - 2, Math.floor(Math.log10(Math.max(least, 0.1))));
   return {
     ticks: Array.from({ length: high - low + 1 }, (_, index) => 10 ** (low + index)),
     share: (value) => Math.max(0, Math.log10(value) - low) / (high - low),
