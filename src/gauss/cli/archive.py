@@ -32,7 +32,6 @@ from gauss.model.genesis import Genesis
 from gauss.runtime.founding import Layout, create_cluster
 
 _PATIENCE = 30.0
-_SHOWN_CHARACTERS = 60
 
 HEIGHT = click.IntRange(0, 2**62)
 home_option = click.option("--home", type=PATH, metavar="HOME", help="Read a stopped node's store, not the cluster.")
@@ -207,18 +206,7 @@ def _print_rows(found: Iterable[Row]) -> None:
     say(f"{'HEIGHT':>8} {'CONFIG':>6}  {'FATE':<8}  {'ENTRY':<8}  {'AUTHOR':<10}  WHAT")
     for row in found:
         lead = f"{row.height:>8} {row.config:>6}  {row.fate:<8}  {row.entry[:8]}  {row.author or '-':<10}"
-        for what in list(map(_describe, row.calls)) or [f"{row.kind} {row.detail}".rstrip()]:
+        for what in list(map(str, row.calls)) or [f"{row.kind} {row.detail}".rstrip()]:
             say(f"{lead}  {what}")
         if row.boundary:
             say(f"{'':>8} {'':>6}  -------- configuration {row.config} ends here")
-
-
-def _describe(call: LoggedCall) -> str:
-    if call.arguments is None:
-        return f"{_short(call.method)} (malformed arguments)"
-    shown = (f"{_short(name)}={_short(repr(value))}" for name, value in list(call.arguments.items())[:16])
-    return " ".join((_short(call.method), *shown))
-
-
-def _short(text: str) -> str:
-    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}…"

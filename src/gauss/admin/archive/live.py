@@ -45,6 +45,8 @@ def live_history(db: Client, folder: Path, timeout: float) -> Iterator["LiveHist
                     raise Unavailable(survey.silent.get(member.key, "no answer"))
                 channel = stack.enter_context(db.channel(member.key, timeout=PATIENCE))
                 peers.append(Peer(member.name, member.key, channel, PATIENCE))
+                # The connection outlives the channel, and whoever follows holds back pruning.
+                stack.callback(peers[-1].send, wire.Unfollow())
             except Unavailable as error:
                 absent.append(f"{member.name} could not be read: {error}")
         history = LiveHistory(db.genesis, chain, peers, [folder, *(home.path for home in homes_in(folder))], timeout)

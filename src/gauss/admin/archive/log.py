@@ -23,6 +23,7 @@ from gauss.model.orders import (
     decode_order,
 )
 
+_SHOWN_CHARACTERS = 60
 _decode_arguments = decoder(dict[str, Any])
 
 
@@ -30,6 +31,12 @@ class LoggedCall(msgspec.Struct):
     method: str
     arguments: dict[str, Any] | None
     """None if they are malformed."""
+
+    def __str__(self) -> str:
+        if self.arguments is None:
+            return f"{_short(self.method)} (malformed arguments)"
+        shown = (f"{_short(name)}={_short(repr(value))}" for name, value in list(self.arguments.items())[:16])
+        return " ".join((_short(self.method), *shown))
 
 
 class Row(msgspec.Struct):
@@ -106,6 +113,10 @@ def _fill(row: Row, entry: bytes, names: dict[bytes, str]) -> None:
             row.kind, row.detail = "Done", f"configuration {link.header.config} ended at height {link.header.height}"
         case Tick():
             row.kind = "Tick"
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}…"
 
 
 def _arguments(raw: msgspec.Raw) -> dict[str, Any] | None:

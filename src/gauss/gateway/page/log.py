@@ -10,7 +10,7 @@ import msgspec
 
 from gauss.admin.archive.history import History
 from gauss.admin.archive.live import live_history
-from gauss.admin.archive.log import LoggedCall, Row, rows
+from gauss.admin.archive.log import Row, rows
 from gauss.admin.changes import route
 from gauss.base.errors import Pruned
 from gauss.base.text import printable
@@ -131,10 +131,6 @@ def _lines(history: History, until: int) -> Iterator[Line]:
     yield from (each for each in boundaries if history.last and each.height <= history.last.height)
 
 
-def describe(call: LoggedCall) -> str:
-    return " ".join((call.method, *(f"{name}={value!r:.60}" for name, value in (call.arguments or {}).items())))
-
-
 def _entry(row: Row) -> Entry:
-    text = describe(row.calls[0]) if row.calls else row.detail
+    text = str(row.calls[0]) if row.calls else row.detail
     return Entry(row.height, row.fate, row.kind, row.author, printable(text[:_MAX_CHARACTERS]), len(row.calls))
