@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -18,6 +19,7 @@ LONG_RUN = 2000
 _RARE_PATHS = (
     *("dropped_tail", "order_superseded", "order_aborted", "order_expired", "order_refused"),
     *("checkpoint", "state_transfer", "crash_in_step", "disk_failure", "malformed", "upgrade", "real_crypto"),
+    *("outcome_ran", "outcome_cancelled"),
 )
 _RARE_PATHS_OF = {
     "simplex": ("simplex.indirect_commit", "simplex.block_fetched", "simplex.double_vote", "simplex.time_ahead"),
@@ -61,6 +63,7 @@ def play(seeds: range, engines: Sequence[str], focus: str | None, jobs: int, tim
 
 
 def _prepare() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     # A run's objects live until it ends, so looking for garbage meanwhile finds little and costs much.
     gc.freeze()
     gc.set_threshold(200_000)

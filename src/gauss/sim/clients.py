@@ -1,6 +1,6 @@
 """The real client core on the simulated network."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from random import Random
 from typing import TYPE_CHECKING, Any
 
@@ -50,7 +50,7 @@ class Client(Process):
     def submit(
         self,
         method: str,
-        arguments: dict[str, object],
+        arguments: Mapping[str, object],
         *,
         timeout: float | None = None,
         then: Callable[[Call], None] | None = None,

@@ -122,6 +122,7 @@ class Invariants:
         context, cluster = node.context, machine.cluster
         held = {
             "entries that wait to be ordered": (len(context.pool.ready), 0),
+            "links missing": (cluster.config.number - context.chain.newest.number, 0),
             "engines": (len(node.instances.running), 1),
             "commits that are not applied": (sum(len(i.commits) for i in node.instances.running.values()), 0),
             "connections": (len(context.outbox.connections), 2 * len(cluster.network.ports)),

@@ -25,7 +25,7 @@ INVARIANTS = {
     8: "once faults stop, every request and every prepared change completes",
     9: "buffers, tables and files stay within their bounds",
     10: "a node restored from a checkpoint reaches the same headers as one that ran from the genesis",
-    11: "an idle cluster is quiet",
+    11: "what has nothing to do is quiet",
     12: "a removed validator retires, and not before it can be spared",
     13: "faulty members cannot push the cluster's time ahead",
 }

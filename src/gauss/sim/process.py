@@ -3,10 +3,12 @@
 from math import inf
 from random import Random
 
+from gauss.sim.ledger import Violation
 from gauss.sim.network import Internet, Port
 
 _SPIN = 0.00002
 """What a step takes at the least, so that time passes for one that is always due."""
+_MAX_SPINS = 1000
 
 
 class Process:
@@ -17,6 +19,7 @@ class Process:
         self.frozen = False
         self._origin = random.randrange(1 << 16)
         self._stirred = False
+        self._spins = 0
         self._due = self._alarm = inf
 
     def now(self) -> float:
@@ -53,6 +56,9 @@ class Process:
         self.clock.actor = self.name
         due = self.step()
         self._due = inf if due is None else due - self._origin + _SPIN
+        self._spins = self._spins + 1 if self._due < self.clock.now + 2 * _SPIN else 0
+        if self._spins > _MAX_SPINS:
+            raise Violation(11, f"{self.name} has asked for another step at once, {_MAX_SPINS} times in a row")
         if self._due < self._alarm:
             self._set_alarm()
 

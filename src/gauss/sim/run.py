@@ -23,6 +23,8 @@ CHANGES = 5
 """Completed changes of configuration in one run."""
 REAL_CRYPTO_EVERY = 50
 _TRIES = 1000
+_DAG_SHARE = 0.4
+"""Of the runs that may use it: its commits take several times the messages of the others'."""
 
 
 @dataclass
@@ -49,6 +51,8 @@ class Run:
         """`focus` is the engine on trial, if one is."""
         self._seed, self._random = seed, Random(f"run {seed}")
         random = self._random
+        if random.random() > _DAG_SHARE:
+            engines = [name for name in engines if name != "dag"] or engines
         # Fewer engines make longer stretches on each; without one that tolerates only crashes, liars can stay.
         if random.random() < 0.6:
             engines = random.sample(engines, random.randint(1, min(2, len(engines))))
@@ -80,7 +84,7 @@ class Run:
         result.changes, result.requests = cluster.ledger.state.linked, self._workload.acknowledged
         result.seconds = cluster.clock.now
         result.fingerprint = digest(encode((cluster.ledger.headers[-1:], cluster.clock.events))).hex()[:16]
-        result.counters = cluster.counters + self._nemesis.counters + self._changes.counters
+        result.counters = cluster.counters + self._nemesis.counters + self._changes.counters + self._workload.counters
         result.counters["real_crypto"] += cluster.crypto is ED25519
         return result
 

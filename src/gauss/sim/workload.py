@@ -1,11 +1,14 @@
 """Clients that count, read, store and watch in the key-value store, and know what they should see."""
 
+from collections import Counter
 from functools import partial
 from random import Random
 
 from gauss.base.codec import decoder
-from gauss.base.errors import Pruned
+from gauss.base.errors import OutcomeUnknown, Pruned, Unavailable
+from gauss.client.core.calls import RequestId
 from gauss.client.core.watching import Watching
+from gauss.execution.builtin import OUTCOME
 from gauss.kv.types import Item
 from gauss.sim.clients import Call, Client
 from gauss.sim.cluster import Cluster
@@ -28,6 +31,7 @@ class Workload:
         self.clients = [cluster.client() for _ in range(clients)]
         self.open = 0
         self.acknowledged = 0
+        self.counters: Counter[str] = Counter()
         self._counts: set[int] = set()
         self._highest = 0
         self._running = True
@@ -63,7 +67,32 @@ class Workload:
         else:
             arguments = {"ttl_ms": 1000} if method == "grant_lease" else {"key": _COUNTER}
         self.open += 1
-        client.submit(method, arguments, then=partial(self._ended, method, self._highest))
+        if method == "incr" and random.random() < 0.15:
+            timeout = random.uniform(0, 20 * self._cluster.network.latency)
+            client.submit(method, arguments, timeout=timeout, then=partial(self._gave_up, client, self._highest))
+        else:
+            client.submit(method, arguments, then=partial(self._ended, method, self._highest))
+
+    def _gave_up(self, client: Client, before: int, call: Call) -> None:
+        """An impatient increment has ended. If its outcome is unknown, ask."""
+        if isinstance(call.error, OutcomeUnknown):
+            request = RequestId.parse(call.error.request_id, self._cluster.notary.cluster, client.signer.key)
+            arguments = {"session": request.session, "sequence": request.sequence, "index": request.call}
+            ask = partial(client.submit, OUTCOME, arguments, then=partial(self._settled, before))
+            self._cluster.clock.after(0, ask)
+        elif isinstance(call.error, Unavailable):
+            self.open -= 1
+        else:
+            self._ended("incr", before, call)
+
+    def _settled(self, before: int, call: Call) -> None:
+        status, count, _ = call.result()
+        self.counters[f"outcome_{status}"] += 1
+        self.open -= 1
+        if status == "ran":
+            self._saw("incr", before, count)
+        elif status != "cancelled":
+            raise Violation(2, f"the outcome of a recent request is {status}")
 
     def _ended(self, method: str, before: int, call: Call) -> None:
         self.open -= 1
@@ -71,12 +100,14 @@ class Workload:
         if call.error:
             raise Violation(8, f"{method} failed: {call.error!r}")
         if method in ("incr", "get"):
-            count = int(call.value or 0)
-            if count < before + (method == "incr") or (method == "incr" and count in self._counts):
-                raise Violation(2, f"{method} gave {count} after a client had seen {before}")
-            self._highest = max(self._highest, count)
-            if method == "incr":
-                self._counts.add(count)
+            self._saw(method, before, int(call.value or 0))
+
+    def _saw(self, method: str, before: int, count: int) -> None:
+        if count < before + (method == "incr") or (method == "incr" and count in self._counts):
+            raise Violation(2, f"{method} gave {count} after a client had seen {before}")
+        self._highest = max(self._highest, count)
+        if method == "incr":
+            self._counts.add(count)
 
     def _read_watch(self) -> int | None:
         try:
