@@ -1,10 +1,12 @@
 """The gateway's socket, token and HTTP server."""
 
+import asyncio
 import os
 import re
 import secrets
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +14,7 @@ from pathlib import Path
 import uvicorn
 import uvloop
 from starlette.applications import Starlette
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from gauss.base.errors import GaussError, Invalid
 from gauss.gateway.guard import is_loopback
@@ -51,6 +54,24 @@ def listen(address: str) -> socket.socket:
         ) from None
 
 
+class _Connection(H11Protocol):
+    """uvicorn waits for a request's head without end, so callers with no token could hold every place."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self.opened = time.monotonic()
+        if len(self.connections) >= MAX_REQUESTS * 3 // 4:
+            idle = [each for each in self.connections if isinstance(each, _Connection) and each.idle]
+            if idle:
+                oldest = min(idle, key=lambda each: each.opened)
+                self.connections.discard(oldest)
+                oldest.transport.close()
+        super().connection_made(transport)
+
+    @property
+    def idle(self) -> bool:
+        return self.cycle is None or self.cycle.response_complete
+
+
 class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         # A client connects when first used. By the first request, every validator that it knows may have been replaced.
@@ -88,6 +109,7 @@ def _config(app: Starlette) -> uvicorn.Config:
         log_level="error",
         access_log=False,  # Paths hold users' keys.
         lifespan="off",
+        http=_Connection,
         ws="none",
         proxy_headers=False,
         server_header=False,
