@@ -1,12 +1,12 @@
 """What describes and certifies a checkpoint."""
 
-from gauss.base.codec import Count, Digest, Record, decoder
+from gauss.base.codec import Count, Digest, Record, decoder, encode
 from gauss.model.control import ControlState
 from gauss.model.history import Commit, Header, Signatures
 
 
 class Manifest(Record, frozen=True):
-    """The whole replicated state at one height. Validators sign the digest of its encoding."""
+    """The whole replicated state at one height. It is named by the digest of its encoding."""
 
     header: Header
     control: ControlState
@@ -23,6 +23,11 @@ class Certificate(Record, frozen=True):
     config: Count
     manifest: Digest
     signatures: Signatures
+
+
+def checkpoint_statement(height: int, config: int, manifest: bytes) -> bytes:
+    """What validators sign. A joiner chooses by height before it has the manifest, so that is covered too."""
+    return encode((height, config, manifest))
 
 
 decode_manifest = decoder(Manifest)

@@ -8,7 +8,7 @@ from gauss.model.configuration import Configuration
 
 Signatures = tuple[tuple[Key, Signature], ...]
 
-# The purposes that validators sign for: the digest of a header, and that of a manifest.
+# The purposes that validators sign for: the digest of a header, and a `checkpoint_statement`.
 HEADER = b"header"
 CHECKPOINT = b"checkpoint"
 

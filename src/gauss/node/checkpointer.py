@@ -12,7 +12,7 @@ from gauss.base import limits
 from gauss.base.codec import encode
 from gauss.base.crypto import digest
 from gauss.base.errors import Malformed, MissingCode, StoreError
-from gauss.model.checkpoints import Certificate, Manifest, decode_manifest
+from gauss.model.checkpoints import Certificate, Manifest, checkpoint_statement, decode_manifest
 from gauss.model.history import CHECKPOINT
 from gauss.node.context import Context, log
 from gauss.storage.checkpoints import CheckpointStore, Writer
@@ -157,10 +157,11 @@ class Checkpointer:
             except StoreError as error:
                 log.warning("%s", error)
                 continue
-            signature = context.notary.sign(context.world.signer, CHECKPOINT, digest(data))
             manifest = decode_manifest(data)
             self._parts[height] = max(1, len(manifest.parts))
-            own = Certificate(height, manifest.header.config, digest(data), ((context.me, signature),))
+            name = height, manifest.header.config, digest(data)
+            signature = context.notary.sign(context.world.signer, CHECKPOINT, checkpoint_statement(*name))
+            own = Certificate(*name, ((context.me, signature),))
             if (stored := self.store.certificate(height)) and stored.manifest == own.manifest:
                 own = replace(own, signatures=tuple((dict(stored.signatures) | dict(own.signatures)).items()))
             self.own[height] = own

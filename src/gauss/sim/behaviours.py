@@ -14,7 +14,7 @@ from gauss.base.errors import Malformed
 from gauss.engines.dag.keygen import Confirmation
 from gauss.engines.simplex import messages as simplex
 from gauss.model.batches import decode_results
-from gauss.model.checkpoints import Certificate
+from gauss.model.checkpoints import Certificate, checkpoint_statement
 from gauss.model.entries import BATCH, CONTROL, seal, split
 from gauss.model.history import CHECKPOINT, HEADER, Link, Step
 from gauss.model.orders import Control, Done, Ready, Setup, Tick, decode_control
@@ -157,7 +157,7 @@ class FalseHistory(Behaviour):
 
     def _certificate(self, height: int, config: int) -> Certificate:
         traitor, manifest = self.traitor, digest(encode(height))
-        signature = traitor.notary.sign(traitor.signer, CHECKPOINT, manifest)
+        signature = traitor.notary.sign(traitor.signer, CHECKPOINT, checkpoint_statement(height, config, manifest))
         return Certificate(height, config, manifest, ((traitor.key, signature),))
 
 

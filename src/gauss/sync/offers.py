@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from gauss import wire
 from gauss.model.chain import Chain, signers
-from gauss.model.checkpoints import Certificate
+from gauss.model.checkpoints import Certificate, checkpoint_statement
 from gauss.model.history import CHECKPOINT
 
 _Name = tuple[int, int, bytes]
@@ -32,7 +32,8 @@ class Offers:
                 for key in config.weights
                 if key not in known
             }
-            good = signers(self._chain.notary, unknown, CHECKPOINT, certificate.manifest, certificate.signatures)
+            statement = checkpoint_statement(*_name(certificate))
+            good = signers(self._chain.notary, unknown, CHECKPOINT, statement, certificate.signatures)
             known.update((key, signature) for key, signature in dict(certificate.signatures).items() if key in good)
 
     def complete(self, own: Certificate) -> Certificate | None:
@@ -43,14 +44,9 @@ class Offers:
         return Certificate(own.height, own.config, own.manifest, tuple(signatures.items()))
 
     def certified(self) -> list[Certificate]:
-        """Oldest first.
-
-        Signatures cover the manifest and not the height beside it, which a faulty peer can raise until its offer is
-        always the newest. So while there are checkpoints that f+1 offer alike, only those count.
-        """
+        """Oldest first."""
         found = (self.complete(Certificate(*name, ())) for name in sorted(self._signatures))
-        signed = [certificate for certificate in found if certificate]
-        return [each for each in signed if self._chain.vouched(each.config, each.height, self.holders(each))] or signed
+        return [certificate for certificate in found if certificate]
 
     def holders(self, certificate: Certificate) -> list[bytes]:
         return [peer for peer, names in self._offered.items() if _name(certificate) in names]

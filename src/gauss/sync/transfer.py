@@ -100,10 +100,7 @@ class Transfer:
     def _take_manifest(self, data: bytes) -> bool:
         if digest(data) != self.certificate.manifest:
             return False
-        manifest = decode_manifest(data)
-        if (manifest.header.height, manifest.header.config) != (self.certificate.height, self.certificate.config):
-            return False
-        self.manifest, self._receiver = manifest, self._store.receive(data)
+        self.manifest, self._receiver = decode_manifest(data), self._store.receive(data)
         self._absent = set(self._receiver.missing)
         self._unasked.extend(sorted(self._absent))
         return True

@@ -10,7 +10,7 @@ from gauss.base.errors import MissingCode, Unverified
 from gauss.folders.code import Source, stored_source
 from gauss.model.access import Access
 from gauss.model.chain import Chain
-from gauss.model.checkpoints import Certificate, decode_manifest
+from gauss.model.checkpoints import Certificate, checkpoint_statement, decode_manifest
 from gauss.model.configuration import AppPin
 from gauss.model.genesis import Genesis
 from gauss.model.history import CHECKPOINT, HEADER, Fate, Header, Step
@@ -52,7 +52,11 @@ class Checkpoint:
             if genesis.origin is None or genesis.origin.parts != digest(encode(self.manifest.parts)):
                 raise BadHeight(0, "its checkpoint is not the state that the genesis names")
         elif not certificate or not chain.certified(
-            header.config, header.height, CHECKPOINT, digest(data), certificate.signatures
+            header.config,
+            header.height,
+            CHECKPOINT,
+            checkpoint_statement(header.height, header.config, digest(data)),
+            certificate.signatures,
         ):
             raise BadHeight(header.height, "too few validators have signed its checkpoint")
 
