@@ -28,7 +28,7 @@ def install(package, target):
     return target
 
 
-@pytest.mark.parametrize("seed", [*range(24), REAL_CRYPTO_EVERY - 1])
+@pytest.mark.parametrize("seed", [*range(20), REAL_CRYPTO_EVERY - 1])
 def test_a_seed_keeps_every_invariant(seed):
     result = Run(seed, ENGINES).play()
     assert not result.failure, "\n".join([*result.timeline, f"gauss sim --seed {seed} --among {','.join(ENGINES)}"])

@@ -31,6 +31,10 @@ class Internet:
         self.clock, self.random = clock, random
         self.latency = 0.001
         """The least time for one hop. Each takes up to twice as long."""
+        self.uneven = False
+        """Whether a third of the links, and ever other ones, are several times slower than the rest."""
+        self._slowness: dict[tuple[str, str], float] = {}
+        self._redraw_at = 0.0
         self.beat = 0.0
         """If not 0, processes step only at multiples of this, so each handles a whole hop's messages at once."""
         self.delay: Delay | None = None
@@ -66,6 +70,13 @@ class Internet:
             for end in list(port.ends.values()) if port.name in names else ():
                 if others is None or end.other.port.name in others:
                     end.sever(self.latency * self.random.uniform(1, 50))
+
+    def slowness(self, sender: str, receiver: str) -> float:
+        if self.clock.now >= self._redraw_at:
+            self._slowness, self._redraw_at = {}, self.clock.now + 30 * self.latency
+        if (sender, receiver) not in self._slowness:
+            self._slowness[sender, receiver] = self.random.uniform(2, 12) if self.random.random() < 1 / 3 else 1
+        return self._slowness[sender, receiver]
 
     def reaches(self, one: "Port", other: "Port") -> bool:
         cuts = self.cuts
@@ -165,6 +176,8 @@ class Port:
             return
         internet = self.internet
         delay = internet.latency * (1 + internet.random.random())
+        if internet.uneven:
+            delay *= internet.slowness(self.name, other.port.name)
         if internet.delay is None:
             other.post(messages, delay)
         else:

@@ -78,7 +78,10 @@ class Workload:
         if isinstance(call.error, OutcomeUnknown):
             request = RequestId.parse(call.error.request_id, self._cluster.notary.cluster, client.signer.key)
             arguments = {"session": request.session, "sequence": request.sequence, "index": request.call}
-            ask = partial(client.submit, OUTCOME, arguments, then=partial(self._settled, before))
+            # Asked in another session, the question can overtake the call, and so cancel it.
+            ask = partial(
+                self._random.choice(self.clients).submit, OUTCOME, arguments, then=partial(self._settled, before)
+            )
             self._cluster.clock.after(0, ask)
         elif isinstance(call.error, Unavailable):
             self.open -= 1
