@@ -132,6 +132,18 @@ def test_a_member_that_slept_through_a_chain_of_seamless_changes_catches_up():
     assert (cluster.config.number, cluster.config.epoch) == (6, 0)
 
 
+def test_members_that_hear_of_a_seamless_change_at_different_times_install_it_a_round_apart():
+    def staggered(seed):
+        cluster = Cluster(seed, spares=1, engine="dag")
+        cluster.network.uneven = cluster.tardy = True
+        cluster.network.beat = 0.0021
+        cluster.operator.reconfigure(add=["v5"], seamless=True)
+        cluster.operator.reconfigure(remove=["v1"], seamless=True)
+        return cluster.counters["staggered_install"]
+
+    assert any(map(staggered, range(60)))
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_nothing_is_lost_when_leavers_vanish_at_once_and_a_joiner_crashes(engine):
     cluster = Cluster(spares=4, engine=engine)

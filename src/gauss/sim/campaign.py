@@ -13,7 +13,7 @@ from gauss.sim.behaviours import BEHAVIOURS
 from gauss.sim.cluster import installed_engine
 from gauss.sim.run import Result, Run
 
-LONG_RUN = 2000
+LONG_RUN = 5000
 """From this many seeds on, a rare path that was never taken is a failure."""
 
 _RARE_PATHS = (

@@ -60,6 +60,8 @@ class Cluster:
         """`validators` is their number, or their weights. `engines` are used in place of the installed ones."""
         self.random, self.crypto = Random(seed), crypto
         self.checkpoint_bytes, self.keep_heights = checkpoint_bytes, keep_heights
+        self.tardy = False
+        """Nodes endorse headers late, as if execution trailed their engines, and so begin a transition apart."""
         self.clock = Clock()
         self.network = Internet(self.clock, Random(self.random.getrandbits(64)))
         self.engines = dict(engines or {})

@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from random import Random
 from typing import TYPE_CHECKING
 
+from gauss import wire
 from gauss.base.crypto import exchange_secret
 from gauss.base.errors import MissingCode, StoreError
 from gauss.engine import Engine
@@ -240,4 +242,18 @@ class _Wire:
             disk.fuse -= 1
         if not machine.faulty:
             machine.cluster.invariants.sent(machine, messages)
-        self.target.send(connection, messages)
+        if machine.cluster.tardy:
+            for data in messages:
+                if isinstance(wire.decode_message(data), wire.Endorse):
+                    delay = machine.random.uniform(0, 60 * machine.internet.latency)
+                    machine.clock.after(delay, partial(self._send_late, connection, data))
+                else:
+                    self.target.send(connection, (data,))
+        else:
+            self.target.send(connection, messages)
+
+    def _send_late(self, connection: int, data: bytes) -> None:
+        if self._machine.node and not self._machine.frozen:
+            self.target.send(connection, (data,))
+        elif self._machine.frozen:
+            self._machine.clock.after(0.1, partial(self._send_late, connection, data))

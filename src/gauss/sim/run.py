@@ -60,7 +60,7 @@ class Run:
         cluster.network.latency = random.choice((0.0002, 0.001, 0.001, 0.004, 0.004, 0.015))
         # In step, a run takes a fraction of the work; out of step, it tries more orders of arrival.
         cluster.network.beat = cluster.network.latency * random.choice((2.1,) * 7 + (1.8, 1.8, 0))
-        cluster.network.uneven = random.random() < 0.15
+        cluster.network.uneven = cluster.tardy = random.random() < 0.2
         cluster.network.window = random.choice((1, 256)) * limits.KIB
         self._nemesis = Nemesis(cluster, Random(random.getrandbits(64)))
         self._changes = Changes(cluster, self._nemesis, Random(random.getrandbits(64)), engines, focus)
