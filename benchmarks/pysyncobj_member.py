@@ -46,6 +46,8 @@ def main(folder, port, members, member, in_flight, batch, size, keys, seconds):
         bindAddress=own,
         autoTickPeriod=0.001,
         appendEntriesPeriod=0.002,
+        # Above a bulk write, which it otherwise sends in pieces and often fails to put together.
+        appendEntriesBatchSizeBytes=1 << 18,
         journalFile=str(folder / f"journal{member}"),
         fullDumpFile=str(folder / f"dump{member}"),
     )

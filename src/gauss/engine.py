@@ -195,7 +195,7 @@ class Engine(ABC):
     def durable(self) -> Durable:
         """Sum up the records so far. A later `Start.last` is at least the last commit handed over by now."""
 
-    def reconnected(self, peer: bytes) -> None:  # noqa: B027
+    def reconnected(self, peer: bytes) -> None:
         """A connection to `peer` has opened. Whatever was sent to it before may be lost."""
 
     def issue(self, transition: Transition, evidence: bytes) -> None:
@@ -211,7 +211,7 @@ class Engine(ABC):
         return least_quorum(total, faults, cls.tolerates)
 
     @classmethod
-    def check(cls, config: Configuration) -> None:  # noqa: B027
+    def check(cls, config: Configuration) -> None:
         """Raise `Invalid`, with the arithmetic, for a configuration that is safe in general but not for this engine."""
 
     @classmethod

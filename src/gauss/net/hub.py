@@ -25,6 +25,8 @@ HANDSHAKE_SECONDS = 30.0  # A busy process that opens hundreds of connections at
 _CONNECT_TICKS, _TICK_SECONDS = 14, 0.25
 _LINGER_SECONDS = 2.0
 _FIRST_RETRY, _LAST_RETRY = 0.02, 2.0
+_SPREAD_SECONDS = 0.1
+"""Peers that are named to a hub at work are dialled over this span, since a burst of handshakes would be a pause."""
 _NODES_HEADROOM = 4 * limits.MAX_MEMBERS  # Clients that take every connection cannot keep validators out.
 
 _log = logging.getLogger("gauss.net")
@@ -57,6 +59,8 @@ class Hub:
         self._doomed: dict[Connection, asyncio.TimerHandle] = {}  # Not yet open, or closing. Oldest first.
         self._connecting: dict[Connection, asyncio.Future[None]] = {}
         self._dialled: dict[bytes, Connection] = {}
+        self._callers: dict[bytes, set[Connection]] = {}  # Nodes that dialled us, and so need not be dialled.
+        self._born = self._loop.time()
         self._diallers: dict[tuple[bytes, str], tuple[asyncio.Task[None], asyncio.Event]] = {}
         self._server: asyncio.Server | None = None
         self._stopped = False
@@ -145,7 +149,7 @@ class Hub:
                 self._linger(connection)  # Another address of that key won the race.
                 return
         elif connection.is_node:
-            self.hurry(connection.key)
+            self._callers.setdefault(connection.key, set()).add(connection)
         self._open[connection.number] = connection
         self._handler.on_open(connection.number, connection.key, connection.is_node)
 
@@ -180,6 +184,11 @@ class Hub:
             del self._dialled[connection.key]
             self.hurry(connection.key)
             self.hurry(b"")
+        elif connection in (callers := self._callers.get(connection.key, set())):
+            callers.remove(connection)
+            if not callers:
+                del self._callers[connection.key]
+                self.hurry(connection.key)
 
     def _settle(self, connection: Connection, error: GaussError | None = None) -> None:
         if (outcome := self._connecting.pop(connection, None)) and not outcome.done():
@@ -229,16 +238,21 @@ class Hub:
             if bool(key) == pinned:
                 self._diallers.pop((key, address))[0].cancel()
                 self.failures.pop(address, None)
-        for target in () if self._stopped else wanted - self._diallers.keys():
-            wake = asyncio.Event()
-            self._diallers[target] = self._loop.create_task(self._redial(*target, wake)), wake
+        new = [] if self._stopped else list(wanted - self._diallers.keys())
+        random.shuffle(new)
+        spread = _SPREAD_SECONDS if self._loop.time() > self._born + 1 else 0
+        for turn, target in enumerate(new):
+            wake, wait = asyncio.Event(), spread * (turn + random.random()) / len(new)
+            self._diallers[target] = self._loop.create_task(self._redial(*target, wake, wait)), wake
 
-    async def _redial(self, key: bytes, address: str, wake: asyncio.Event) -> None:
+    async def _redial(self, key: bytes, address: str, wake: asyncio.Event, wait: float) -> None:
         delay, reached = _FIRST_RETRY, key
+        if wait:
+            await asyncio.sleep(wait)
         while True:
             began = self._loop.time()
             wake.clear()
-            if reached not in self._dialled:
+            if reached not in self._dialled and key not in self._callers:
                 try:
                     reached = (await self._connect(address, key)).key
                     if self.failures.pop(address, None):
@@ -248,7 +262,7 @@ class Hub:
                         _log.info("cannot reach %s", error)
                     self.failures[address] = error
                     self.on_failure(key, address, error)
-            while reached in self._dialled:
+            while reached in self._dialled or key in self._callers:
                 wake.clear()
                 await wake.wait()
                 # A peer that hangs up at once is refusing us, and is not asked any faster for it.

@@ -33,6 +33,11 @@ class Node:
         """Set once this node has been removed and may shut down."""
         return self.parts.retired
 
+    @property
+    def unhurried(self) -> bool:
+        """Whether no client waits for this node, so that it may give way to other processes."""
+        return not self.context.roster.member
+
     def report(self) -> wire.Report:
         return self.parts.report()
 

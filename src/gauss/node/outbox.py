@@ -32,7 +32,7 @@ class Outbox:
         self._network, self._journal = network, journal
         self.connections: dict[int, Connection] = {}
         self.nodes: dict[bytes, list[Connection]] = {}
-        """Both ends dial, so a peer usually has two. The newest is used: an older one may be dead unnoticed."""
+        """Both ends may dial, so a peer can have two. The newest is used: an older one may be dead unnoticed."""
         self.congested: dict[int, Connection] = {}
         """Clients that are not reading what they asked for."""
         self._waiting: list[Connection] = []

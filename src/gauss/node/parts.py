@@ -30,7 +30,9 @@ class Parts:
         self.checkpointer = Checkpointer(context, lambda: self.feed.needed_from())
         recover(context, self.instances, self.checkpointer)
         outbox = context.outbox
-        self.feed: Feed = Feed(context.history, outbox.reply, outbox.unsent, self.may_read, self.checkpointer.offer)
+        self.feed: Feed = Feed(
+            context.history, outbox.reply, outbox.unsent, self.may_read, self.checkpointer.offer, context.world.now
+        )
         self.desk = Desk(context)
         self.watches = Watches(context)
         self.intake = Intake(context, self.desk)

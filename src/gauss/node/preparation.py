@@ -13,8 +13,8 @@ from gauss.node.intake import Intake
 
 NEAR = 3
 """How many heights a member may be behind when it says Ready. Clients wait for those at the boundary."""
-WARM_UP = 0.1
-"""Time for clients to connect to joiners."""
+WARM_UP = 0.15
+"""Time for clients to connect to joiners, and for their disks to be readied."""
 MEETING = 0.5
 """Time for the next members to connect to each other, before Ready is sent without those who never came."""
 
@@ -97,6 +97,7 @@ class Preparation:
 
     def _hindrance(self, attempt: Attempt, now: float) -> str:
         context, current = self._context, self._context.replica.state.config
+        cold = not context.roster.member and not context.journal.make_room()
         if not self.can_start:
             return f"setting up {attempt.config.engine}"
         head = context.witness.head(current)
@@ -108,6 +109,6 @@ class Preparation:
             absent = [key for key in absent if key in attempt.ready and attempt.config.epoch != current.epoch]
         if absent:
             return f"cannot reach {', '.join(map(attempt.config.name, absent))}"
-        if now < self._since + WARM_UP and not context.roster.member:
-            return "letting clients connect"
+        if not context.roster.member and (now < self._since + WARM_UP or (cold and now < self._since + MEETING)):
+            return "warming up"
         return ""

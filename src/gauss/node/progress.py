@@ -15,6 +15,7 @@ from gauss.node.replica import Applied
 
 _STEP_COST = 2 * limits.MIB
 """About how much is executed before the node looks at its connections again."""
+_LEARNER_STEP_COST = 24 * limits.KIB
 
 
 class Progress:
@@ -32,7 +33,7 @@ class Progress:
             self._install(*fetched)
         cost, self.waiting = 0, False
         while not (context.halted or replica.lacks or context.obstacle):
-            if cost >= _STEP_COST:
+            if cost >= (_STEP_COST if context.roster.member else _LEARNER_STEP_COST):
                 return True
             commit = self._parts.instances.next_commit()
             lesson = catchup.learner.next(replica.state.config, now) if catchup.following else None
@@ -71,7 +72,8 @@ class Progress:
             self._parts.checkpointer.take()
         self._parts.check_agreement()
         self._parts.reception.advanced(now)
-        for part in (self._parts.feed, self._parts.watches, self._parts.preparation, self._parts.ticker):
+        self._parts.feed.advanced(applied.cost)
+        for part in (self._parts.watches, self._parts.preparation, self._parts.ticker):
             part.advanced()
         return applied
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import time
 
 from gauss.node import Node
@@ -27,6 +28,7 @@ class Driver:
         self._woken = False
         self._timer: asyncio.TimerHandle | None = None
         self._due = math.inf
+        self._turn_ends = 0.0
 
     def start(self, node: Node) -> None:
         self.node, self._live = node, not self.ended.done()
@@ -93,12 +95,20 @@ class Driver:
         elif due is None:
             return
         elif due <= now:
+            if self.node.unhurried and now >= self._turn_ends:
+                self._give_way(now)
             self._wake()
         elif due < self._due:
             # A timer that is due earlier is left alone: one needless step costs less than a new timer at every step.
             if self._timer:
                 self._timer.cancel()
             self._due, self._timer = due, self._loop.call_later(math.ceil((due - now) * 1000) / 1000, self._ring)
+
+    def _give_way(self, now: float) -> None:
+        """Let a validator on the same host run first, but keep a third of the time, to catch up under any load."""
+        os.sched_yield()
+        back = time.monotonic()
+        self._turn_ends = back + (back - now) / 2
 
     def _ring(self) -> None:
         self._due, self._timer = math.inf, None

@@ -46,6 +46,7 @@ def run_node(path: Path, endpoints: Sequence[str] = (), supervised: bool = False
         if not home.retired_file.exists():
             raise_file_limit()
             if reason := uvloop.run(_live(home, card, settings, endpoints, supervised)):
+                os.nice(10)  # Its successors may be on this host, and nothing that is left to do is urgent.
                 write_atomically(home.retired_file, f"{reason}\n".encode())
         if home.retired_file.exists():
             if home.key_file.exists():

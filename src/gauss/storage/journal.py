@@ -185,6 +185,17 @@ class Journal:
             tail.write()
         self._refusal = ""
 
+    def make_room(self) -> bool:
+        """Have space made ready for a run of syncs, which are slow on a file that grows. Says whether it is there."""
+        tail = self._tail
+        if self._spares.ready or tail.allocated - tail.end > self._disk.segment_bytes // 32:
+            return True
+        self._begin_writing()
+        self._spares.prepare(self._disk.segment_bytes // 4)
+        self._spares.poll()
+        self._refusal = ""
+        return False
+
     def maintain(self) -> bool:
         """Do a slice of background work, and say whether there is more."""
         self._begin_writing()

@@ -11,8 +11,13 @@ from gauss.sync.history import History
 
 WINDOW_HEIGHTS = wire.MAX_IDS
 WINDOW_BYTES = 8 * limits.MIB
-_SLICE_BYTES = 512 * limits.KIB
-_SLICE_HEIGHTS = 64
+_SLICE_BYTES = 256 * limits.KIB
+_STEP_BYTES = 24 * limits.KIB
+"""The least that a step counts for in a slice."""
+_NEAR = 4
+_REST = 3
+"""How many times as long as a slice took."""
+_BUSY = 0.1
 _MAX_BACKLOG = 4 * limits.MIB
 
 
@@ -27,6 +32,12 @@ class _Cursor:
     unacknowledged: int = 0
     rest: Iterator[bytes | None] | None = None
     """The entries of the last step that are still to be sent."""
+    owed: int = 0
+    """Twice what was committed since its last turn, so that it gains on the head however busy this node is."""
+
+    @property
+    def may_feed(self) -> bool:
+        return self.rest is not None or (self.fed < self.vouched and self.unacknowledged < WINDOW_BYTES)
 
 
 class Feed:
@@ -39,9 +50,12 @@ class Feed:
         backlog: Callable[[int], int],
         allowed: Callable[[int], bool],
         pruned: Callable[[int], wire.Checkpoints],
+        now: Callable[[], float],
     ) -> None:
         self._history, self._send, self._backlog, self._allowed, self._pruned = history, send, backlog, allowed, pruned
         self._cursors: dict[int, _Cursor] = {}
+        self._now = now
+        self._advanced_at = self._rest_until = -inf
         self.due = inf
 
     def follow(self, connection: int, follow: wire.Follow) -> None:
@@ -58,48 +72,64 @@ class Feed:
     def unfollow(self, connection: int) -> None:
         self._cursors.pop(connection, None)
 
-    def advanced(self) -> None:
-        if self._cursors:
-            self.due = 0
+    def advanced(self, size: int = 0) -> None:
+        """Call after each height, with its size, and whenever someone may have become allowed."""
+        for cursor in self._cursors.values():
+            cursor.owed = min(cursor.owed + 2 * max(size, _STEP_BYTES), WINDOW_BYTES)
+            self.due, self._advanced_at = 0, self._now()
 
     def needed_from(self) -> int | None:
         """The lowest height after which someone is being fed."""
         return min((cursor.fed for at, cursor in self._cursors.items() if self._allowed(at)), default=None)
 
     def tick(self, now: float) -> None:
+        """Whoever is at the head is served at once. The others take turns, with rests between while commits come."""
         self.due = inf
         for connection, cursor in list(self._cursors.items()):
-            if not self._allowed(connection):
+            if not self._allowed(connection) or not self._has_more(cursor):
+                cursor.owed = 0
                 continue
+            behind = self._history.height - (cursor.fed if cursor.bodies else cursor.vouched) > _NEAR
             if self._backlog(connection) > _MAX_BACKLOG:
                 self.due = min(self.due, now + 0.005)
                 continue
-            missing = self._vouch(connection, cursor, now)
-            if missing is None and cursor.bodies:
-                missing = self._feed(connection, cursor, now)
-            if missing is not None:
-                self.unfollow(connection)
-                self._send(connection, self._pruned(missing))
+            if not behind or now >= self._rest_until or cursor.owed > _SLICE_BYTES:
+                began = self._now()
+                self._serve(connection, cursor)
+                if behind and now < self._advanced_at + _BUSY:
+                    ended = self._now()
+                    self._rest_until = ended + _REST * (ended - began)
+            if self._has_more(cursor):
+                self.due = min(self.due, max(now, self._rest_until) if behind else now)
 
-    def _vouch(self, connection: int, cursor: _Cursor, now: float) -> int | None:
+    def _has_more(self, cursor: _Cursor) -> bool:
+        unvouched = cursor.vouched < min(self._history.height, cursor.acknowledged + WINDOW_HEIGHTS)
+        return unvouched or (cursor.bodies and cursor.may_feed)
+
+    def _serve(self, connection: int, cursor: _Cursor) -> None:
+        room, cursor.owed = _SLICE_BYTES + cursor.owed, 0
+        missing = self._vouch(connection, cursor, 2 * room // _STEP_BYTES)
+        if missing is None and cursor.bodies:
+            missing = self._feed(connection, cursor, room)
+        self.unfollow(connection)
+        if missing is None:
+            self._cursors[connection] = cursor
+        else:
+            self._send(connection, self._pruned(missing))
+
+    def _vouch(self, connection: int, cursor: _Cursor, count: int) -> int | None:
         """Send a slice. Return the height that this node turned out not to have, if any."""
-        limit = min(self._history.height, cursor.acknowledged + WINDOW_HEIGHTS)
-        if cursor.vouched < limit:
-            vouch = self._history.vouch(cursor.vouched + 1, min(limit, cursor.vouched + _SLICE_HEIGHTS))
-            if vouch is None:
+        last = min(self._history.height, cursor.acknowledged + WINDOW_HEIGHTS, cursor.vouched + count)
+        if cursor.vouched < last:
+            if (vouch := self._history.vouch(cursor.vouched + 1, last)) is None:
                 return cursor.vouched + 1
             self._send(connection, vouch)
             cursor.vouched += len(vouch.headers)
-            if cursor.vouched < limit:
-                self.due = now
         return None
 
-    def _feed(self, connection: int, cursor: _Cursor, now: float) -> int | None:
-        journal, sent = self._history.journal, 0
-        while cursor.rest or (cursor.fed < cursor.vouched and cursor.unacknowledged < WINDOW_BYTES):
-            if sent >= _SLICE_BYTES:
-                self.due = now
-                break
+    def _feed(self, connection: int, cursor: _Cursor, room: int) -> int | None:
+        journal = self._history.journal
+        while room > 0 and cursor.may_feed:
             if cursor.rest is None:
                 if (step := journal.step(cursor.fed + 1)) is None:
                     return cursor.fed + 1
@@ -119,5 +149,5 @@ class Feed:
                 self._send(connection, wire.Bodies(tuple(entries)))
             cursor.sizes.append((cursor.fed, size))
             cursor.unacknowledged += size
-            sent += size
+            room -= max(size, _STEP_BYTES)
         return None
