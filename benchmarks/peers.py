@@ -159,7 +159,9 @@ def pysyncobj(load, seconds):
         result = Path(folder, "result.json")
         for member in range(MEMBERS):
             arguments = (folder, port, MEMBERS, member, load.in_flight, load.batch, load.value, load.keys, seconds)
-            process = subprocess.Popen([sys.executable, HERE / "pysyncobj_member.py", *map(str, arguments)], stderr=subprocess.DEVNULL)
+            process = subprocess.Popen(
+                [sys.executable, HERE / "pysyncobj_member.py", *map(str, arguments)], stderr=subprocess.DEVNULL
+            )
             stack.enter_context(process)
             stack.callback(process.kill)
         until(result.exists, "PySyncObj", 60 + 2 * seconds)

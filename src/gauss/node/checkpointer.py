@@ -18,8 +18,10 @@ from gauss.node.context import Context, log
 from gauss.storage.checkpoints import CheckpointStore, Writer
 from gauss.sync.offers import Offers
 
-_PACE = 0.004
-"""Between two parts, unless the log grows faster than that."""
+_PACE = 0.02
+"""Between writing two parts while clients are being served, unless the log grows faster than that."""
+_SERVING_PACE = 0.003
+"""Likewise between the parts that all validators together send to one reader."""
 _MAX_HELD = 6
 """Checkpoints that a slow reader can keep from being pruned."""
 _READER_LAPSE = 15.0
@@ -49,7 +51,7 @@ class Checkpointer:
         self._parts: dict[int, int] = {}
         self._asked: dict[int, deque[wire.WantPart]] = {}
         self._read_at: dict[int, float] = {}
-        self._write_at = self._ask_at = 0.0
+        self._write_at = self._serve_at = self._ask_at = 0.0
         self.due = 0.0
 
     @property
@@ -127,7 +129,7 @@ class Checkpointer:
         if job := self._job:
             behind = job.written < 1.5 * self._context.replica.cost
             if behind or now >= self._write_at:
-                self._write_at = now + _PACE
+                self._write_at = now + self._paced(_PACE, now)
                 self._write(job)
             self.due = now if behind else self._write_at
         if self.store.poll():
@@ -209,14 +211,19 @@ class Checkpointer:
     def _serve(self, now: float) -> None:
         """One part for each reader in a step, so that commits go on between them."""
         outbox = self._context.outbox
-        for connection_id, asked in list(self._asked.items()):
-            if outbox.unsent(connection_id) < 2 * limits.MIB:
-                want = asked.popleft()
-                outbox.reply(connection_id, wire.Part(want.height, want.index, self._read(want, now)))
-            if asked:
-                self.due = min(self.due, now + 0.001)
-            else:
-                del self._asked[connection_id]
+        if now >= self._serve_at:
+            self._serve_at = now + self._paced(_SERVING_PACE * len(self._context.replica.state.config.members), now)
+            for connection_id, asked in list(self._asked.items()):
+                if outbox.unsent(connection_id) < 2 * limits.MIB:
+                    want = asked.popleft()
+                    outbox.reply(connection_id, wire.Part(want.height, want.index, self._read(want, now)))
+                if not asked:
+                    del self._asked[connection_id]
+        if self._asked:
+            self.due = min(self.due, self._serve_at)
+
+    def _paced(self, seconds: float, now: float) -> float:
+        return min(seconds, _PACE) if self._context.history.is_busy(now) else 0.001
 
     def _read(self, want: wire.WantPart, now: float) -> bytes | None:
         if want.height not in self.own or (want.index or 0) >= self._parts[want.height]:

@@ -58,6 +58,7 @@ class Progress:
             context.journal.put_entry(entry_id, entry)
         context.journal.put_step(applied.step)
         context.history.append(replica.header, replica.digest)
+        context.history.advanced_at = now
         context.witness.advanced()
         if vouched and vouched != replica.digest:
             self._parts.halt(diagnosis.diverged(context.journal, replica.header.height, "the validators"))

@@ -15,7 +15,8 @@ from gauss.base.errors import StoreError
 _MAX_OPEN_FILES = 32
 _MAX_CHUNKS = 1024  # IOV_MAX on Linux and macOS.
 _SLICE_BYTES = 512 * limits.KIB  # The most that a sync of the journal finds queued ahead of it, for each thread.
-_RELEASE_BYTES = 16 * limits.MIB
+_RELEASE_BYTES = 4 * limits.MIB
+_RELEASE_REST = 0.015
 
 if sys.platform == "linux":
     _sync_data = os.fdatasync
@@ -25,6 +26,9 @@ if sys.platform == "linux":
     def _write_back(file: int, offset: int, length: int) -> None:
         if _sync_file_range(file, offset, length, 7):  # WAIT_BEFORE | WRITE | WAIT_AFTER
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+    def _uncache(file: int, offset: int, length: int) -> None:
+        os.posix_fadvise(file, offset, length, os.POSIX_FADV_DONTNEED)
 
 else:
     import fcntl
@@ -37,6 +41,9 @@ else:
 
     def _write_back(file: int, offset: int, length: int) -> None:
         os.fsync(file)
+
+    def _uncache(file: int, offset: int, length: int) -> None:
+        pass
 
 
 class _Task:
@@ -172,6 +179,9 @@ class RealDisk:
         def job(file: int) -> None:
             self._pace(range(start, size, _SLICE_BYTES), lambda offset: _write_back(file, offset, _SLICE_BYTES))
             _sync_data(file)
+            if size - start > _SLICE_BYTES:
+                # A checkpoint is seldom read, and would otherwise take as much memory again as the state.
+                _uncache(file, start, size - start)
 
         return self._later(self._bulk if size - start > _SLICE_BYTES else self._quick, "sync", name, None, job)
 
@@ -196,16 +206,20 @@ class RealDisk:
         status = os.fstat(file)
         if status.st_size > _RELEASE_BYTES and not status.st_nlink:  # Another link is somebody's copy.
             _sync_folder(self._path)
-            self._pace(range(status.st_size - _RELEASE_BYTES, 0, -_RELEASE_BYTES), lambda to: os.ftruncate(file, to))
+            self._pace(
+                range(status.st_size - _RELEASE_BYTES, 0, -_RELEASE_BYTES),
+                lambda to: os.ftruncate(file, to),
+                _RELEASE_REST,
+            )
 
-    def _pace(self, offsets: range, work: Callable[[int], None]) -> None:
-        """Leave the device free for a third of the time."""
+    def _pace(self, offsets: range, work: Callable[[int], None], rest: float = 0) -> None:
+        """Leave the device free for a third of the time, and `rest` more."""
         for offset in offsets:
             if self._closed:
                 raise OSError(errno.ECANCELED, "the store was closed")
             began = time.monotonic()
             work(offset)
-            time.sleep(min(0.005, (time.monotonic() - began) / 2))
+            time.sleep(rest + min(0.005, (time.monotonic() - began) / 2))
 
     def _later(
         self, lane: ThreadPoolExecutor, verb: str, name: str, held: int | None, job: Callable[[int], None]

@@ -12,12 +12,11 @@ from gauss.sync.history import History
 WINDOW_HEIGHTS = wire.MAX_IDS
 WINDOW_BYTES = 8 * limits.MIB
 _SLICE_BYTES = 256 * limits.KIB
-_STEP_BYTES = 24 * limits.KIB
+_STEP_BYTES = 16 * limits.KIB
 """The least that a step counts for in a slice."""
 _NEAR = 4
-_REST = 3
+_REST = 2
 """How many times as long as a slice took."""
-_BUSY = 0.1
 _MAX_BACKLOG = 4 * limits.MIB
 
 
@@ -55,7 +54,7 @@ class Feed:
         self._history, self._send, self._backlog, self._allowed, self._pruned = history, send, backlog, allowed, pruned
         self._cursors: dict[int, _Cursor] = {}
         self._now = now
-        self._advanced_at = self._rest_until = -inf
+        self._rest_until = -inf
         self.due = inf
 
     def follow(self, connection: int, follow: wire.Follow) -> None:
@@ -76,7 +75,7 @@ class Feed:
         """Call after each height, with its size, and whenever someone may have become allowed."""
         for cursor in self._cursors.values():
             cursor.owed = min(cursor.owed + 2 * max(size, _STEP_BYTES), WINDOW_BYTES)
-            self.due, self._advanced_at = 0, self._now()
+            self.due = 0
 
     def needed_from(self) -> int | None:
         """The lowest height after which someone is being fed."""
@@ -96,7 +95,7 @@ class Feed:
             if not behind or now >= self._rest_until or cursor.owed > _SLICE_BYTES:
                 began = self._now()
                 self._serve(connection, cursor)
-                if behind and now < self._advanced_at + _BUSY:
+                if behind and self._history.is_busy(now):
                     ended = self._now()
                     self._rest_until = ended + _REST * (ended - began)
             if self._has_more(cursor):

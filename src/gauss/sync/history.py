@@ -1,17 +1,21 @@
 """This node's own headers, by height."""
 
+from math import inf
+
 from gauss.base.crypto import Notary, Signer
 from gauss.model.history import HEADER, Header
 from gauss.storage.journal import Journal
 from gauss.wire import MAX_IDS, Vouch
 
 _RECENT = 4 * MAX_IDS
+_BUSY = 0.1
 
 
 class History:
     def __init__(self, notary: Notary, signer: Signer, journal: Journal, header: Header) -> None:
         self._notary, self._signer, self.journal = notary, signer, journal
         self._signed = (b"", b"")
+        self.advanced_at = -inf
         self.restart(header)
 
     def restart(self, header: Header) -> None:
@@ -24,6 +28,10 @@ class History:
         self.config = header.config
         self._recent[header.height] = digest
         self._recent.pop(header.height - _RECENT, None)
+
+    def is_busy(self, now: float) -> bool:
+        """Whether commits are coming, so that work in the background should go gently."""
+        return now < self.advanced_at + _BUSY
 
     def digest(self, height: int) -> bytes | None:
         if height in self._recent or height > self.height:
