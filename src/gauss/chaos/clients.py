@@ -118,8 +118,8 @@ class Clients:
 def _send(db: Client, call: Call, timeout: float) -> object:
     if call.value is None:
         item = db.item(call.key, timeout=timeout)
-        call.revision = item and item.revision
-        return item and _number(item.value)
+        call.revision = None if item is None else item.revision
+        return None if item is None else _number(item.value)
     if call.kind == "incr":
         return db.incr(call.key, call.value, timeout=timeout)
     if call.other is None:
@@ -132,7 +132,11 @@ def _send(db: Client, call: Call, timeout: float) -> object:
 def _note(call: Call, answer: object) -> None:
     if isinstance(answer, Transacted):
         item = answer.items[0]
-        call.revision, call.succeeded, call.seen = answer.revision, answer.succeeded, item and _number(item.value)
+        call.revision, call.succeeded, call.seen = (
+            answer.revision,
+            answer.succeeded,
+            None if item is None else _number(item.value),
+        )
     elif isinstance(answer, int) and call.kind == "put":
         call.revision = answer
     elif isinstance(answer, int):
