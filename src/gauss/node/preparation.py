@@ -13,6 +13,7 @@ from gauss.node.intake import Intake
 
 NEAR = 3
 """How many heights a member may be behind when it says Ready. Clients wait for those at the boundary."""
+MOMENT = 0.01
 WARM_UP = 0.15
 """Time for clients to connect to joiners, and for their disks to be readied."""
 MEETING = 0.5
@@ -46,6 +47,10 @@ class Preparation:
         attempt, context = self._own_attempt(), self._context
         self.due = inf
         if attempt is None or attempt.start or context.world.time() > attempt.deadline + 60_000:
+            return
+        # Members that all prepared in the same moment would together be a pause.
+        if now < (turn := self._since + (MOMENT + context.roster.turn) * context.roster.member):
+            self.due = turn
             return
         if not self._set_up(attempt):
             self.due = now + 1

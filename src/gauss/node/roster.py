@@ -6,7 +6,7 @@ from gauss.model.chain import Chain
 from gauss.model.configuration import Member
 from gauss.model.control import ControlState
 
-_TURN = 0.03
+_TURN = 0.02
 
 
 class Roster:

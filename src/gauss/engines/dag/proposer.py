@@ -59,6 +59,9 @@ class Proposer:
     def payload(self, round: int, committee: Committee, parents: Sequence[Vertex], singleton: bool) -> Payload:
         host, since, self._resting_since = self._host, self._resting_since, None
         stale = round % WAVE == 1 and since is not None and host.now() - since > STALE
+        # A later epoch begins at its predecessor's last time, which is fresh.
+        if round == 1 and committee.config and committee.config.epoch:
+            stale = False
         entries = () if stale or not host.has_work() else self._entries(round, committee, parents)
         # Algorithm 3, lines 15-18.
         share = self._coin(committee).share(wave_of(round)) if singleton and round % WAVE == 0 else b""
