@@ -96,6 +96,7 @@ def test_the_cluster_is_probed_only_when_someone_looks(cluster, operators):
         fetch(address, "/live/status")
         wait_until(lambda: probes() > before, "a probe")
         assert probes() == before + 1
+        wait_until(lambda: fetch(address, "/live/status")["samples"], "the probe's answer")
         assert fetch(address, "/live/status")["samples"][0]["latency"] > 0
 
 
