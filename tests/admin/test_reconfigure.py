@@ -214,3 +214,10 @@ def test_an_upgrade_reaches_every_home_and_a_failed_migration_is_reported(make_c
         cluster.gauss("reconfigure", "--add", "v2")
         assert db.call("add") == 31
     assert cluster.agree()["validators"] == ["v1", "v2"]
+
+
+def test_a_home_that_was_made_without_a_cluster_joins_when_its_card_is_named(cluster, manage_cluster, tmp_path):
+    far = manage_cluster(tmp_path / "far")
+    run_gauss("home", far.folder / "h", "--name", "far", "--address", f"127.0.0.1:{cluster.base_port + 50}")
+    far.start("h", wait=False)
+    assert "far" in cluster.json("reconfigure", "--add", far.folder / "h" / "card.toml")["validators"]

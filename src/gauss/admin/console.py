@@ -71,6 +71,8 @@ class Proposal:
     """One, or one for each step of a seamless route."""
     joiners: list[Member]
     source: "Source | None"
+    named: Sequence[Path] = ()
+    """How the joiners were named: some may be the paths of homes, or of the cards in them."""
 
 
 class Admin:
@@ -151,11 +153,12 @@ class Admin:
 
             source = find_source(asked["app"])
             asked["app"] = source.pin
+        named = [Path(name) for name in asked.get("add", ())]
         asked["add"] = [self.node(name, view.control) for name in asked.get("add", ())]
         first, *later = steps = next_configurations(view.control, view.app, Change(**asked))
         plans = [self.plan(EpochChange(first), view, deadline)]
         plans += [self._draft(old, EpochChange(new), view, deadline) for old, new in zip(steps, later, strict=False)]
-        return Proposal(plans, asked["add"], source)
+        return Proposal(plans, asked["add"], source, named)
 
     def plan_abort(self, view: View, deadline: float = DEADLINE_SECONDS) -> Plan:
         attempt = view.control.attempt
@@ -247,6 +250,7 @@ class Admin:
     def place_code(self, proposal: Proposal) -> None:
         """Put new code in the homes of this folder, and give those among them that join all earlier versions too."""
         source, joiners = proposal.source, proposal.joiners
+        self._tie_new_homes(proposal)
         if not (source or (self.folder / "code").is_dir()):
             return
         from gauss.folders.code import copy_code, install
@@ -258,6 +262,17 @@ class Admin:
         for home in homes:
             if (card := _card(home)) and any(joiner.key == card.key for joiner in joiners):
                 copy_code(self.folder, home.path)
+
+    def _tie_new_homes(self, proposal: Proposal) -> None:
+        """A joiner's home that is this user's own, and belongs to no cluster yet, needs no `gauss adopt`."""
+        keys = {joiner.key for joiner in proposal.joiners}
+        places = [place for path in proposal.named for place in (path, path.parent, self.folder / path)]
+        for home in map(Home, places):
+            fresh = home.settings_file.is_file() and not home.cluster_file.exists()
+            if fresh and home.path.stat().st_uid == os.geteuid() and (card := _card(home)) and card.key in keys:
+                from gauss.runtime.founding import complete_home
+
+                complete_home(home, self.folder)
 
 
 def _card(home: Home) -> Member | None:
