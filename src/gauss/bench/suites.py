@@ -10,6 +10,7 @@ from gauss.bench.rig import Figure, rig
 
 WRITES = {
     "bulk writes": scale.BULK,
+    "deep bulk writes": replace(scale.BULK, in_flight=128),
     "single writes": Load(in_flight=1024),
     "50 clients": Load(clients=50),
     "200 clients": Load(clients=200),
