@@ -19,7 +19,7 @@ lint: .venv/developing
 	$(BIN)/lint-imports
 
 bench: .venv/installed
-	$(BIN)/pip install --quiet pysyncobj
+	$(BIN)/pip install --quiet matplotlib pysyncobj
 	$(BIN)/python benchmarks/compare.py
 
 fuzz: .venv/developing

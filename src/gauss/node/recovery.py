@@ -21,8 +21,9 @@ def recover(context: Context, instances: Instances, checkpointer: Checkpointer) 
             instances.dormant[topic].append(data)
     checkpointer.load()
     context.history.restart(replica.header)
-    while not replica.lacks and (step := journal.step(replica.header.height + 1)):
-        entries = [entry for entry in journal.bodies(step.header.height) if entry is not None]
+    while not replica.lacks and (found := journal.step_and_bodies(replica.header.height + 1)):
+        step, bodies = found
+        entries = [entry for entry in bodies if entry is not None]
         if len(entries) < len(step.commit.entries):
             log.warning("the log is damaged at height %d; fetching the rest from peers", step.header.height)
             break

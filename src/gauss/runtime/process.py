@@ -1,6 +1,7 @@
 """One node in this process, from its home to its exit."""
 
 import asyncio
+import atexit
 import gc
 import importlib.metadata
 import logging
@@ -42,6 +43,7 @@ def run_node(path: Path, endpoints: Sequence[str] = (), supervised: bool = False
     home = Home.at(path)
     settings, card = home.settings(), home.card()
     configure_logs(card.name, settings)
+    atexit.register(gc.freeze)  # Or the interpreter would walk the whole state on its way out.
     with lock_home(home):
         if not home.retired_file.exists():
             raise_file_limit()

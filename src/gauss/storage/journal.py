@@ -127,10 +127,14 @@ class Journal:
     def bodies(self, height: int) -> Iterator[bytes | None]:
         """The entries of a step in its commit's order, each None if it is damaged. One None if the step is missing."""
         found = self._find(height)
-        if found is None:
-            yield None
-            return
-        step, places = found
+        return self._bodies(*found) if found else iter((None,))
+
+    def step_and_bodies(self, height: int) -> tuple[Step, Iterator[bytes | None]] | None:
+        """Both, for one read of the step."""
+        found = self._find(height)
+        return (found[0], self._bodies(*found)) if found else None
+
+    def _bodies(self, step: Step, places: bytes) -> Iterator[bytes | None]:
         for index, entry_id in enumerate(step.commit.entries):
             place = places[index * _PLACE.size : (index + 1) * _PLACE.size]
             yield self._fetch(entry_id, place) or self.entry(entry_id)

@@ -12,7 +12,7 @@ from gauss.sync.history import History
 WINDOW_HEIGHTS = wire.MAX_IDS
 WINDOW_BYTES = 8 * limits.MIB
 _SLICE_BYTES = 256 * limits.KIB
-_STEP_BYTES = 16 * limits.KIB
+_STEP_BYTES = 32 * limits.KIB
 """The least that a step counts for in a slice."""
 _NEAR = 4
 _REST = 2
@@ -130,10 +130,10 @@ class Feed:
         journal = self._history.journal
         while room > 0 and cursor.may_feed:
             if cursor.rest is None:
-                if (step := journal.step(cursor.fed + 1)) is None:
+                if (found := journal.step_and_bodies(cursor.fed + 1)) is None:
                     return cursor.fed + 1
                 cursor.fed += 1
-                cursor.rest = iter(journal.bodies(cursor.fed))
+                step, cursor.rest = found
                 self._send(connection, wire.Feed(step))
             entries, size = [], limits.KIB
             for entry in cursor.rest:
