@@ -98,7 +98,7 @@ def _http(folder: Path) -> Iterator[Calls]:
             return answer
 
         def lock() -> None:
-            lease = ask("POST", "leases", {"ttl": 10})["id"]
+            lease = ask("POST", "leases", {"ttl": 10})["lease"]
             ask("PUT", "locks/lock", {"lease": lease})
             ask("DELETE", f"leases/{lease}")
 

@@ -146,6 +146,8 @@ async def _measure(folder: Path, load: Load, keys: Iterator[str], seconds: float
             await asyncio.sleep(seconds / 3)
             first, start, cpu = len(latencies), clock(), time.process_time()
             await asyncio.sleep(seconds)
+            while len(latencies) == first:
+                await asyncio.sleep(seconds)
             measured, seconds, cpu = latencies[first:], clock() - start, time.process_time() - cpu
             running = False
     return rates(measured, load.batch, seconds, cpu)
