@@ -94,7 +94,10 @@ class Parts:
 
     def may_read(self, connection_id: int) -> bool:
         connection, roster = self.context.outbox.connections[connection_id], self.context.roster
-        return connection.key in (roster.insiders if connection.is_node else roster.operators)
+        if connection.is_node:
+            return connection.key in roster.insiders
+        # A node that has lost its state has also lost the news that an operator was removed.
+        return connection.key in roster.operators and self.context.whole
 
     def review(self) -> None:
         """Bring every part into line with the control state and the chain."""
