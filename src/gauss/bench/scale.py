@@ -52,16 +52,21 @@ def _join(cluster: Rig, writer: Writer, durations: list[float]) -> tuple[float, 
 
 
 def _checkpoint(cluster: Rig, writer: Writer, load: Load) -> tuple[float, float]:
-    """Write in bulk until a checkpoint is nearly due, and let the lone client's own writes bring it about."""
+    """Write in bulk until a checkpoint is near, and let the lone client's own writes bring it about.
+
+    They take long enough for the system to get over the bulk writes, which the calm window does not follow either.
+    """
 
     def idle() -> None:
         until(lambda: not cluster.fact("checkpointing"), "a checkpoint")
 
     idle()
-    while (left := cluster.fact("checkpoint_in")) > 3 * 2**20:
-        fill(cluster.folder, replace(load, keys=min(load.keys, 50_000)), max(load.batch, int(left / 1024) - 2048))
+    margin = max(2**22, load.keys * 64)
+    while (left := cluster.fact("checkpoint_in") - margin) > 2**20:
+        fill(cluster.folder, replace(load, keys=min(load.keys, 50_000)), int(left / 1024))
         idle()
     before = cluster.checkpoint()
+    until(lambda: cluster.fact("checkpoint_in") < 2**20 or cluster.fact("checkpointing"), "a checkpoint")
     return across(writer, lambda: until(lambda: cluster.checkpoint() != before, "a checkpoint"), lambda: None, lead=0)
 
 
