@@ -1,5 +1,6 @@
 import asyncio
 import datetime
+import gc
 import itertools
 import logging
 import os
@@ -170,3 +171,19 @@ def test_the_plugin_loads_nothing_heavy():
     code = "import sys, gauss.testing.plugin; print(*sorted(m for m in sys.modules if m.startswith('gauss')))"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert loaded.split() == ["gauss", "gauss.testing", "gauss.testing.plugin"]
+
+
+def test_a_clock_read_by_the_collectors_callback_is_not_held_against_the_application(gauss_cluster):
+    class Litter(gauss.App):
+        @gauss.command
+        def drop(self, ctx: gauss.Context) -> int:
+            return len([[] for _ in range(10_000)])
+
+    def timed(phase, info):
+        time.perf_counter()
+
+    gc.callbacks.append(timed)
+    try:
+        assert gauss_cluster(Litter).connect().call("drop") == 10_000
+    finally:
+        gc.callbacks.remove(timed)

@@ -5,6 +5,7 @@ Nodes in one process mostly see the same date, process id and files, so comparin
 
 import builtins
 import datetime
+import gc
 import os
 import random
 import sys
@@ -63,7 +64,9 @@ class Guard:
             if self._method:
                 return function(*args, **kwargs)
             self._method, self.recent = name, [*(other for other in self.recent[-3:] if other != name), name]
-            profiler = sys.getprofile()
+            # A collection runs other code's callbacks and finalizers, and the method would be blamed for them.
+            profiler, collecting = sys.getprofile(), gc.isenabled()
+            gc.disable()
             # A profiler written in C could not be put back.
             if profiler is None:
                 sys.setprofile(self._on_event)
@@ -72,6 +75,8 @@ class Guard:
             finally:
                 if profiler is None:
                     sys.setprofile(None)
+                if collecting:
+                    gc.enable()
                 self._method = ""
 
         return watched

@@ -21,7 +21,7 @@ MAX_CALL_BYTES = limits.MAX_ENTRY_BYTES - limits.KIB
 FULL_BATCH_BYTES = 256 * limits.KIB
 FEW_BATCHES = 3
 """While this many are open, calls gather until they fill a batch."""
-WINDOW_BYTES = limits.MAX_PENDING_BYTES_PER_SENDER // 2
+WINDOW_BYTES = limits.MAX_PENDING_BYTES_PER_SENDER
 SESSION_SECONDS = limits.SESSION_LIFETIME_MS / 1000 / 4
 """How long a session takes new batches. The rest of its life is for asking about their outcome."""
 IDLE_SECONDS = 60.0
