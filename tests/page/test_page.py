@@ -139,7 +139,8 @@ def test_a_change_shows_whom_it_waits_for_and_then_its_boundary(cluster, operato
         assert process.returncode == 0
         assert admin.status()["config"] == 1
     browser.wait_for("#changes button", "add v5")
-    browser.wait_for("#log .boundary", "configuration 0 ends")
+    # The newest entries may show the boundary first, and need not reach back to the order.
+    browser.wait_for('#log[data-path="/live/log/1"] .boundary', "configuration 0 ends")
     lines = browser.texts("#log > *")
     boundary = next(index for index, line in enumerate(lines) if line.startswith("boundary"))
     assert "Ready" in lines[boundary - 1] and "filtered out" in lines[boundary - 1]
