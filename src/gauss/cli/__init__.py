@@ -52,7 +52,7 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
         "operators": ("access:operators", "Change the operators, or how many must sign."),
         "followers": ("access:followers", "Add or remove read-only followers."),
         "move": ("access:move", "Change a validator's address."),
-        "log": ("archive:log", "Print the outer log, or the inner one."),
+        "log": ("log:log", "Print the outer log, or the inner one."),
         "backup": ("archive:backup", "Save the state, with its proof, in one file."),
         "restore": ("archive:restore", "Make a new cluster from a backup."),
         "audit": ("archive:audit", "Verify the history and run it again."),
@@ -93,7 +93,7 @@ class _Commands(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, section in COMMANDS.items():
             with formatter.section(title):
-                formatter.write_dl([(name.ljust(12), summary) for name, (_, summary) in section.items()] or [("", "")])
+                formatter.write_dl([(name.ljust(12), summary) for name, (_, summary) in section.items()])
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

@@ -12,9 +12,9 @@ import msgspec
 
 from gauss.base import limits
 from gauss.base.errors import Invalid
-from gauss.cli.data import answer, client_for, follow, following_options, idempotency_option, read_bounded
 from gauss.cli.options import PATH, Target, cluster_options
 from gauss.cli.output import print_json, say
+from gauss.cli.using import answer, client_for, follow, following_options, idempotency_option, read_bounded
 from gauss.client import receipts
 from gauss.client.blocking import Client
 from gauss.client.documents import JSON_TYPES, Announced, Settled, from_json, shapes, signature_of, to_json

@@ -5,14 +5,13 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
 import click
 
 from gauss.base.errors import Rejected
-from gauss.cli.data import NUMBER, answer, client_for, readable
-from gauss.cli.options import Target, cluster_options, seconds
+from gauss.cli.options import COUNT, Target, cluster_options, seconds, stacked
+from gauss.cli.using import answer, client_for, readable
 from gauss.client.blocking import Lock
 from gauss.client.core.keeping import RENEWALS
 from gauss.client.documents import Entry, LeaseState
@@ -44,7 +43,7 @@ def grant(target: Target, ttl: float) -> None:
 
 
 @lease.command()
-@click.argument("id", type=NUMBER)
+@click.argument("id", type=COUNT)
 @cluster_options
 def renew(target: Target, id: int) -> None:
     """Start a lease's time to live again."""
@@ -53,7 +52,7 @@ def renew(target: Target, id: int) -> None:
 
 
 @lease.command()
-@click.argument("id", type=NUMBER)
+@click.argument("id", type=COUNT)
 @cluster_options
 def keep(target: Target, id: int) -> None:
     """Renew a lease until stopped."""
@@ -65,7 +64,7 @@ def keep(target: Target, id: int) -> None:
 
 
 @lease.command()
-@click.argument("id", type=NUMBER)
+@click.argument("id", type=COUNT)
 @cluster_options
 def revoke(target: Target, id: int) -> None:
     """End a lease now."""
@@ -75,7 +74,7 @@ def revoke(target: Target, id: int) -> None:
 
 
 @lease.command()
-@click.argument("id", type=NUMBER)
+@click.argument("id", type=COUNT)
 @cluster_options
 def show(target: Target, id: int) -> None:
     """Describe a lease. Exits with 1 if it has ended."""
@@ -85,14 +84,12 @@ def show(target: Target, id: int) -> None:
         _describe(target, state)
 
 
-def _holding_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    for option in (
-        click.option("--wait", type=click.FloatRange(0), metavar="S", help="Give up after this long. Default: never."),
-        click.option("--ttl", type=seconds, default="10", metavar="S", help="How long it outlives you. Default: 10."),
-        click.argument("command", nargs=-1),
-    ):
-        command = option(command)
-    return cluster_options(command)
+_holding_options = stacked(
+    click.argument("command", nargs=-1),
+    click.option("--ttl", type=seconds, default="10", metavar="S", help="How long it outlives you. Default: 10."),
+    click.option("--wait", type=click.FloatRange(0), metavar="S", help="Give up after this long. Default: never."),
+    cluster_options,
+)
 
 
 @click.command()

@@ -1,81 +1,20 @@
 """The commands that make clusters, homes and keys, and that put code in homes."""
 
-import dataclasses
-import functools
 import os
-import shlex
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import click
 
-from gauss.base import limits
-from gauss.cli.options import PATH, address, assignment, cluster_option, json_option
+from gauss.cli.layout import announce_cluster, app_option, layout_options
+from gauss.cli.options import PATH, address, cluster_option, json_option
 from gauss.cli.output import print_json, say
 from gauss.folders import code
 from gauss.folders.cluster import CLUSTER_FILE, find_cluster, read_genesis
 from gauss.folders.home import Home
 from gauss.folders.keys import Card, new_seed, write_card, write_key
-from gauss.model.configuration import Configuration, check_name
-from gauss.model.genesis import Genesis
+from gauss.model.configuration import check_name
 from gauss.runtime.founding import Layout, complete_home, create_cluster, create_home
-
-Command = Callable[..., None]
-
-app_option = click.option("--app", metavar="MODULE:CLASS", help="The application. Default: the key-value store.")
-
-
-def rule_options(command: Command) -> Command:
-    """The options that set a first configuration's rules."""
-    count = click.IntRange(0, 2**62)
-    for option in reversed(
-        [
-            click.option("--engine", default=Layout.engine, show_default=True, help="simplex, dag, raft or a plug-in."),
-            click.option("--faults", type=count, metavar="F", help="Default: the most that the validators can bear."),
-            click.option("--quorum", type=count, metavar="Q", help="Default: the engine's rule."),
-            click.option("--weight", "weights", type=assignment, multiple=True, metavar="NAME=W", help="Default: 1."),
-            click.option("--set", "settings", type=assignment, multiple=True, metavar="NAME=N", help="Engine setting."),
-            click.option(
-                "--quota", type=count, default=limits.DEFAULT_QUOTA_BYTES, metavar="BYTES", help="The state's limit."
-            ),
-        ]
-    ):
-        command = option(command)
-    return command
-
-
-def layout_options(command: Command) -> Command:
-    """Add the options that lay out a cluster on this machine, and pass them as `layout: Layout`."""
-
-    @click.option("--validators", type=click.IntRange(1), default=Layout.validators, show_default=True)
-    @click.option("--spares", type=click.IntRange(0), default=0, help="More nodes, which wait to be added.")
-    @click.option("--base-port", type=int, default=Layout.base_port, show_default=True, help="The first of 200 ports.")
-    @click.option("--host", default=Layout.host, show_default=True, help="The name or address of this machine.")
-    @rule_options
-    @functools.wraps(command)
-    def wrapper(**arguments: Any) -> None:
-        given = {field.name: arguments.pop(field.name) for field in dataclasses.fields(Layout)}
-        given |= {name: dict(given[name]) for name in ("weights", "settings")}
-        command(layout=Layout(**given), **arguments)
-
-    return wrapper
-
-
-def describe_rules(config: Configuration) -> str:
-    kind = "Byzantine" if config.tolerates == "byzantine" else "crash-only"
-    return f"{config.engine}, tolerating f = {config.faults} {kind} faults, with a quorum of {config.quorum}"
-
-
-def announce_cluster(folder: Path, layout: Layout, genesis: Genesis, as_json: bool) -> None:
-    names = [f"v{number + 1}" for number in range(layout.validators + layout.spares)]
-    validators, spares, cluster = names[: layout.validators], names[layout.validators :], genesis.digest().hex()
-    if as_json:
-        print_json({"cluster": cluster, "folder": str(folder), "validators": validators, "spares": spares})
-        return
-    say(f"Made cluster {cluster[:12]} in {folder}: {describe_rules(genesis.config)}.")
-    say(f"Validators: {' '.join(validators)}" + (f". Spares: {' '.join(spares)}" if spares else ""))
-    say(f"Start it with: gauss up {shlex.quote(str(folder))}")
 
 
 @click.command()

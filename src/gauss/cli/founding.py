@@ -6,15 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import click
-from click.core import ParameterSource
 
 from gauss.admin.archive.restore import inherit
 from gauss.base.crypto import ED25519
 from gauss.base.errors import Invalid, MissingCode
-from gauss.cli.create import app_option, describe_rules, rule_options
-from gauss.cli.options import PATH, json_option
+from gauss.cli.hash_seed import fix_hash_seed
+from gauss.cli.layout import app_option, describe_rules, quota_or, rule_options
+from gauss.cli.options import COUNT, PATH, json_option
 from gauss.cli.output import print_json, say, warn
-from gauss.cli.seed import fix_hash_seed
 from gauss.engine import Engine, check_configuration, find_engine
 from gauss.folders import code
 from gauss.folders.cluster import CLUSTER_FILE, read_genesis, render_genesis
@@ -33,7 +32,7 @@ from gauss.model.genesis import Genesis
 @rule_options
 @app_option
 @click.option("--backup", type=PATH, metavar="FILE", help="Start from this backup's state, under its code or --app.")
-@click.option("--height", type=click.IntRange(0), help="With --backup: its state at this height, not at its end.")
+@click.option("--height", type=COUNT, help="With --backup: its state at this height, not at its end.")
 @json_option
 def found(
     folder: Path,
@@ -42,8 +41,8 @@ def found(
     engine: str,
     faults: int | None,
     quorum: int | None,
-    weights: tuple[tuple[str, int], ...],
-    settings: tuple[tuple[str, int], ...],
+    weights: dict[str, int],
+    settings: dict[str, int],
     quota: int,
     app: str | None,
     backup: Path | None,
@@ -70,17 +69,9 @@ def found(
     source, origin = code.find_source(app), None
     if backup:
         heritage = inherit(backup, mended=source if app else None, height=height)
-        source, origin = heritage.source, heritage.origin
-        if click.get_current_context().get_parameter_source("quota") is ParameterSource.DEFAULT:
-            quota = heritage.quota
+        source, origin, quota = heritage.source, heritage.origin, quota_or(quota, heritage.quota)
     config = make_configuration(
-        weigh(nodes, dict(weights)),
-        engine,
-        source.pin,
-        faults=faults,
-        quorum=quorum,
-        settings=dict(settings),
-        quota=quota,
+        weigh(nodes, weights), engine, source.pin, faults=faults, quorum=quorum, settings=settings, quota=quota
     )
     access = Access(
         operators=tuple(Operator(card.name, card.public) for card in operators),

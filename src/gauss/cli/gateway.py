@@ -9,14 +9,14 @@ from pathlib import Path
 import click
 import uvloop
 
-from gauss.cli.data import answer
 from gauss.cli.options import PATH, Target, address, cluster_options
 from gauss.cli.output import print_json, say
+from gauss.cli.using import answer
 from gauss.client.connect import connect, connect_async
 from gauss.folders.keys import read_key
 from gauss.gateway import listen, load_token, openapi, serve
 from gauss.gateway.page import create_app_with_page, link
-from gauss.gateway.server import check_token
+from gauss.gateway.tokens import check_token
 from gauss.net import raise_file_limit
 
 _VARIABLE = "GAUSS_GATEWAY_TOKEN"

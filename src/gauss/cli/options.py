@@ -13,7 +13,11 @@ from gauss.base.errors import Invalid
 from gauss.folders.cluster import ADMIN_KEY, CLIENT_KEY, find_cluster
 from gauss.model.configuration import split_address
 
+Command = Callable[..., None]
+Decorator = Callable[[Command], Command]
+
 PATH = click.Path(path_type=Path)
+COUNT = click.IntRange(0, 2**62)
 
 
 def address(text: str) -> str:
@@ -43,6 +47,29 @@ def assignment(text: str) -> tuple[str, int]:
     return name, int(value)
 
 
+def stacked(*options: Decorator) -> Decorator:
+    """Several options as one decorator. Help lists them in this order."""
+    return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
+def _assignments(flag: str, name: str, metavar: str, help: str) -> Decorator:
+    return click.option(
+        flag,
+        name,
+        type=assignment,
+        multiple=True,
+        callback=lambda _, __, pairs: dict(pairs),
+        metavar=metavar,
+        help=help,
+    )
+
+
+tuning_options = stacked(
+    click.option("--faults", type=COUNT, metavar="F", help="Default: the most that the validators can bear."),
+    click.option("--quorum", type=COUNT, metavar="Q", help="Default: the engine's rule."),
+    _assignments("--weight", "weights", "NAME=W", "A validator's weight, which is 1 until it is given another."),
+    _assignments("--set", "settings", "NAME=VALUE", "An engine setting."),
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 cluster_option = click.option(
     "--cluster", type=PATH, metavar="DIR", help="The cluster's folder. Default: GAUSS_CLUSTER, else the current one."
@@ -82,7 +109,7 @@ class Target:
         return found
 
 
-def cluster_options(command: Callable[..., None]) -> Callable[..., None]:
+def cluster_options(command: Command) -> Command:
     """Add --cluster, --json, --timeout, --key and --endpoint, and pass them as `target: Target`."""
 
     @cluster_option

@@ -15,7 +15,7 @@ from gauss.admin.console import DEADLINE_SECONDS
 from gauss.admin.status import summary
 from gauss.admin.view import View
 from gauss.base.errors import Invalid
-from gauss.cli.options import PATH, Target, seconds
+from gauss.cli.options import PATH, Command, Target, seconds
 from gauss.cli.output import print_json, printable, say, warn
 from gauss.model.orders import EpochChange
 
@@ -31,7 +31,7 @@ class Manner:
     deadline: float = DEADLINE_SECONDS
 
 
-def order_options(command: Callable[..., None]) -> Callable[..., None]:
+def order_options(command: Command) -> Command:
     """Add --dry-run, --plan and --deadline, and pass them as `manner: Manner`."""
 
     @click.option("--dry-run", is_flag=True, help="Check it and say what it would do, but change nothing.")

@@ -5,22 +5,17 @@ from typing import Any
 import click
 
 from gauss.admin.changes import Via
-from gauss.cli.options import Target, assignment, cluster_options
+from gauss.cli.options import COUNT, Target, cluster_options, tuning_options
 from gauss.cli.ordering import Manner, admin_for, order_options, settle
-
-_COUNT = click.IntRange(0, 2**62)
 
 
 @click.command()
 @click.option("--add", multiple=True, metavar="NAME", help="A spare's or follower's name, or the path of a card.")
 @click.option("--remove", multiple=True, metavar="NAME", help="A validator, alive or not.")
 @click.option("--engine", metavar="NAME", help="simplex, dag, raft or a plug-in.")
-@click.option("--faults", type=_COUNT, metavar="F", help="Default: the most that the new validators can bear.")
-@click.option("--quorum", type=_COUNT, metavar="Q", help="Default: the engine's rule.")
-@click.option("--weight", "weights", type=assignment, multiple=True, metavar="NAME=W", help="A validator's weight.")
-@click.option("--set", "settings", type=assignment, multiple=True, metavar="NAME=VALUE", help="An engine setting.")
+@tuning_options
 @click.option("--app", metavar="MODULE:CLASS", help="Upgrade to the present source of this application.")
-@click.option("--quota", type=_COUNT, metavar="BYTES", help="The limit on the state's size.")
+@click.option("--quota", type=COUNT, metavar="BYTES", help="The limit on the state's size.")
 @click.option(
     "--via",
     type=click.Choice(["auto", "handover", "seamless"]),
@@ -36,12 +31,11 @@ def reconfigure(target: Target, manner: Manner, via: Via, abort: bool, **options
     A handover needs every new validator to be running, so remove a dead one in the same change. After --timeout
     (120 s) the command exits with 3, and the attempt goes on until its deadline.
     """
-    asked = any(value not in (None, ()) for value in options.values()) or via == "handover"
+    asked = any(value not in (None, (), {}) for value in options.values()) or via == "handover"
     if asked and abort:
         raise click.UsageError("--abort takes no change with it; a new change replaces the old one by itself")
     if not asked and not abort:
         raise click.UsageError("say what to change, with --add, --remove, --engine or another option")
-    options |= {name: dict(options[name]) for name in ("weights", "settings")}
     with admin_for(target) as admin:
         view = admin.view(target.timeout)
         if abort:

@@ -5,9 +5,9 @@ from pathlib import Path
 import click
 
 from gauss.base.errors import GaussError, Invalid
+from gauss.cli.hash_seed import fix_hash_seed
 from gauss.cli.options import PATH, endpoint_option
 from gauss.cli.output import say
-from gauss.cli.seed import fix_hash_seed
 
 
 @click.command()

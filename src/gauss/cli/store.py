@@ -9,8 +9,9 @@ import msgspec
 
 from gauss.base import limits
 from gauss.base.errors import Invalid, Rejected
-from gauss.cli.data import (
-    NUMBER,
+from gauss.cli.options import COUNT, Target, cluster_options
+from gauss.cli.output import print_json, print_value, printable, say
+from gauss.cli.using import (
     answer,
     client_for,
     fence_option,
@@ -20,14 +21,12 @@ from gauss.cli.data import (
     read_bounded,
     readable,
 )
-from gauss.cli.options import Target, cluster_options
-from gauss.cli.output import print_json, print_value, printable, say
 from gauss.client.documents import Changed, Entry, Transaction
 from gauss.client.values import Change
 from gauss.kv.types import Fence
 
 _file_option = click.option("--file", type=click.File("rb"), help="Take the value from this file.")
-_lease_option = click.option("--lease", type=NUMBER, default=0, metavar="ID", help="Delete the key when this ends.")
+_lease_option = click.option("--lease", type=COUNT, default=0, metavar="ID", help="Delete the key when this ends.")
 
 
 def _value(text: str | None, file: BinaryIO | None) -> bytes:
@@ -99,7 +98,7 @@ def list_keys(target: Target, prefix: str, keys_only: bool) -> None:
     with client_for(target) as db:
         after, more = None, True
         while more:
-            page = db.page(prefix, after=after, limit=10_000)
+            page = db.page(prefix, after=after, limit=limits.MAX_PAGE_KEYS)
             if target.json:
                 found += [key if keys_only else Entry.of(key, item) for key, item in page.items]
             elif page.items:

@@ -1,6 +1,7 @@
 """A JSON API over HTTP, in front of a verifying client. It runs on its user's side, on loopback."""
 
 from gauss.gateway.app import create_app
-from gauss.gateway.server import listen, load_token, serve
+from gauss.gateway.server import listen, serve
+from gauss.gateway.tokens import load_token
 
 __all__ = ["create_app", "listen", "load_token", "serve"]

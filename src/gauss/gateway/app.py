@@ -19,9 +19,10 @@ from gauss.base import limits
 from gauss.base.errors import GaussError, Invalid
 from gauss.client.api import AsyncClient
 from gauss.gateway import openapi
-from gauss.gateway.endpoints import ENDPOINTS, Backend, Endpoint, Lines, NotFound
+from gauss.gateway.endpoints import ENDPOINTS, Backend
 from gauss.gateway.guard import Guard
-from gauss.gateway.problems import Problem, TooLarge, WrongMethod, refuse, respond
+from gauss.gateway.problems import NotFound, Problem, TooLarge, WrongMethod, refuse, respond
+from gauss.gateway.signatures import Endpoint, Lines
 
 MAX_BODY_BYTES = 2 * limits.MAX_ENTRY_BYTES
 """Room for the largest call in base64."""

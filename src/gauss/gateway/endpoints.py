@@ -1,19 +1,14 @@
-"""The API. Each function's annotations give its request and its response, to the server and to OpenAPI alike.
+"""The API: one function for each route, whose annotations are read by `signatures`."""
 
-A parameter is in the path if the path names it, is the JSON body if it is called `body`, and is in the query string
-otherwise. `once` is the Idempotency-Key header.
-"""
-
-import inspect
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta
 
 from gauss.base.codec import Count
-from gauss.base.errors import GaussError, Invalid
+from gauss.base.errors import Invalid
+from gauss.base.limits import MAX_PAGE_KEYS
 from gauss.client.api import AsyncClient
 from gauss.client.documents import (
     Announced,
@@ -29,27 +24,15 @@ from gauss.client.documents import (
     signature_of,
     to_json,
 )
-from gauss.client.handles import AsyncWatcher
 from gauss.execution.builtin import Description
+from gauss.gateway.problems import NotFound
+from gauss.gateway.signatures import Endpoint, Lines
 from gauss.kv.types import Fence
 from gauss.model.configuration import FaultModel
 
-T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 
 MAX_WAIT_SECONDS = 300
-
-
-class NotFound(GaussError):
-    """There is no such key, lease or route."""
-
-
-@dataclass(frozen=True)
-class Lines(Generic[T]):
-    """A response of one JSON document a line, without end."""
-
-    watcher: AsyncWatcher[Any]
-    convert: Callable[[Any], T]
 
 
 class Backend:
@@ -65,36 +48,12 @@ class Backend:
         return self._described[1]
 
 
-@dataclass(frozen=True)
-class Endpoint:
-    method: str
-    path: str
-    function: Callable[..., Awaitable[Any]]
-    parameters: type[msgspec.Struct]
-    """Those in the path and in the query string."""
-    body: Any
-    once: bool
-    response: Any
-
-
 ENDPOINTS: list[Endpoint] = []
 
 
 def endpoint(method: str, path: str) -> Callable[[F], F]:
     def add(function: F) -> F:
-        signature = inspect.signature(function)
-        named = dict(list(signature.parameters.items())[1:])
-        body, once = named.pop("body", None), named.pop("once", None)
-        fields = [
-            (name, each.annotation, msgspec.NODEFAULT if each.default is each.empty else each.default)
-            for name, each in named.items()
-        ]
-        parameters = msgspec.defstruct("Parameters", fields, kw_only=True, forbid_unknown_fields=True)
-        ENDPOINTS.append(
-            Endpoint(
-                method, path, function, parameters, body and body.annotation, bool(once), signature.return_annotation
-            )
-        )
+        ENDPOINTS.append(Endpoint.of(method, path, function))
         return function
 
     return add
@@ -163,7 +122,7 @@ class Swapped(Document):
 
 @endpoint("GET", "/v1/keys")
 async def list_keys(
-    at: Backend, prefix: str = "", after: str | None = None, limit: Annotated[int, Meta(ge=1, le=10_000)] = 1000
+    at: Backend, prefix: str = "", after: str | None = None, limit: Annotated[int, Meta(ge=1, le=MAX_PAGE_KEYS)] = 1000
 ) -> Listing:
     """Read one page of the keys with a prefix."""
     page = await at.db.page(prefix, after=after, limit=limit)

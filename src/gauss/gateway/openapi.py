@@ -6,8 +6,9 @@ from typing import Any, get_args, get_origin
 import msgspec
 
 from gauss.base import errors
-from gauss.gateway.endpoints import ENDPOINTS, Endpoint, Lines
+from gauss.gateway.endpoints import ENDPOINTS
 from gauss.gateway.problems import STATUSES, Problem
+from gauss.gateway.signatures import Endpoint, Lines
 
 LINES = "application/x-ndjson"
 START_HEADER = "Gauss-Revision"

@@ -5,11 +5,14 @@ from starlette.responses import Response
 
 from gauss.base import errors
 from gauss.client.documents import Document
-from gauss.gateway.endpoints import NotFound
 
 
 class Unauthorized(errors.GaussError):
     """The token is missing or wrong."""
+
+
+class NotFound(errors.GaussError):
+    """There is no such key, lease or route."""
 
 
 class WrongMethod(errors.GaussError):

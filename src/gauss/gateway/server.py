@@ -1,15 +1,12 @@
-"""The gateway's socket, token and HTTP server."""
+"""The gateway's socket and HTTP server."""
 
 import asyncio
 import os
-import re
-import secrets
 import socket
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import uvicorn
 import uvloop
@@ -22,21 +19,6 @@ from gauss.model.configuration import split_address
 
 MAX_REQUESTS = 1024
 """Connections and requests at once, streams included."""
-
-_TOKEN = re.compile(r"[!-~]{16,512}")
-
-
-def check_token(token: str, where: object) -> str:
-    if not _TOKEN.fullmatch(token):
-        raise Invalid(f"the token in {where} must be 16 to 512 ASCII characters without spaces")
-    return token
-
-
-def load_token(path: Path) -> str:
-    """The token in this file, which is made, for its owner's eyes only, if it is not there."""
-    with suppress(FileExistsError), open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(secrets.token_urlsafe(32) + "\n")
-    return check_token(path.read_text("utf-8-sig", errors="replace").strip(), path)
 
 
 def listen(address: str) -> socket.socket:

@@ -16,7 +16,7 @@ from gauss.base.errors import Pruned
 from gauss.base.text import printable
 from gauss.client.blocking import Client
 from gauss.execution.builtin import POSITION
-from gauss.gateway.endpoints import NotFound
+from gauss.gateway.problems import NotFound
 
 _NEWEST_HEIGHTS, _NEWEST_LINES = 24, 14
 _HEIGHTS_BEFORE, _HEIGHTS_AFTER = 400, 48

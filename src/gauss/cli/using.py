@@ -1,23 +1,21 @@
-"""What the commands that use a client share."""
+"""What the commands that use a cluster as its client share."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
-from typing import IO, Any, TypeVar
+from typing import IO, TypeVar
 
 import click
 import msgspec
 
 from gauss.base.errors import Invalid
-from gauss.cli.options import Target, assignment
+from gauss.cli.options import COUNT, Target, assignment, stacked
 from gauss.cli.output import print_json, say, warn
 from gauss.client.blocking import Client, Watcher
 from gauss.client.connect import connect
 from gauss.kv.types import Fence
 
 T = TypeVar("T")
-
-NUMBER = click.IntRange(0, 2**62 - 1)
 
 
 @contextmanager
@@ -73,13 +71,8 @@ fence_option = click.option(
 idempotency_option = click.option(
     "--idempotency-key", metavar="TEXT", help="Run once, however often this is repeated within an hour."
 )
-
-
-def following_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    for option in (
-        click.option("--count", type=NUMBER, metavar="N", help="Stop after this many."),
-        click.option("--index", type=NUMBER, default=0, metavar="N", help="Skip this many of that revision's."),
-        click.option("--from", "revision", type=NUMBER, metavar="REVISION", help="Start at this one. Default: now."),
-    ):
-        command = option(command)
-    return command
+following_options = stacked(
+    click.option("--from", "revision", type=COUNT, metavar="REVISION", help="Start at this one. Default: now."),
+    click.option("--index", type=COUNT, default=0, metavar="N", help="Skip this many of that revision's."),
+    click.option("--count", type=COUNT, metavar="N", help="Stop after this many."),
+)

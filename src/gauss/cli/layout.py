@@ -1,0 +1,60 @@
+"""What the commands that make a cluster share: `init`, `found` and `restore`."""
+
+import dataclasses
+import functools
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from gauss.cli.options import COUNT, Command, stacked, tuning_options
+from gauss.cli.output import print_json, say
+from gauss.model.configuration import Configuration
+from gauss.model.genesis import Genesis
+from gauss.runtime.founding import Layout
+
+app_option = click.option("--app", metavar="MODULE:CLASS", help="The application. Default: the key-value store.")
+rule_options = stacked(
+    click.option("--engine", default=Layout.engine, show_default=True, help="simplex, dag, raft or a plug-in."),
+    tuning_options,
+    click.option("--quota", type=COUNT, default=Layout.quota, metavar="BYTES", help="The limit on the state's size."),
+)
+
+
+def layout_options(command: Command) -> Command:
+    """Add the options that lay out a cluster on this machine, and pass them as `layout: Layout`."""
+
+    @click.option("--validators", type=click.IntRange(1), default=Layout.validators, show_default=True)
+    @click.option("--spares", type=click.IntRange(0), default=0, help="More nodes, which wait to be added.")
+    @click.option("--base-port", type=int, default=Layout.base_port, show_default=True, help="The first of 200 ports.")
+    @click.option("--host", default=Layout.host, show_default=True, help="The name or address of this machine.")
+    @rule_options
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        given = {field.name: arguments.pop(field.name) for field in dataclasses.fields(Layout)}
+        command(layout=Layout(**given), **arguments)
+
+    return wrapper
+
+
+def quota_or(given: int, inherited: int) -> int:
+    """A cluster that starts from a backup keeps its quota, unless --quota was given."""
+    return inherited if click.get_current_context().get_parameter_source("quota") is ParameterSource.DEFAULT else given
+
+
+def describe_rules(config: Configuration) -> str:
+    kind = "Byzantine" if config.tolerates == "byzantine" else "crash-only"
+    return f"{config.engine}, tolerating f = {config.faults} {kind} faults, with a quorum of {config.quorum}"
+
+
+def announce_cluster(folder: Path, layout: Layout, genesis: Genesis, as_json: bool) -> None:
+    names = [f"v{number + 1}" for number in range(layout.validators + layout.spares)]
+    validators, spares, cluster = names[: layout.validators], names[layout.validators :], genesis.digest().hex()
+    if as_json:
+        print_json({"cluster": cluster, "folder": str(folder), "validators": validators, "spares": spares})
+        return
+    say(f"Made cluster {cluster[:12]} in {folder}: {describe_rules(genesis.config)}.")
+    say(f"Validators: {' '.join(validators)}" + (f". Spares: {' '.join(spares)}" if spares else ""))
+    say(f"Start it with: gauss up {shlex.quote(str(folder))}")
