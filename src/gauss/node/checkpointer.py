@@ -1,14 +1,13 @@
-"""Writes checkpoints between steps, has them certified, serves them, and prunes what lies behind them."""
+"""Writes checkpoints between steps, has them certified, and prunes what lies behind them."""
 
-from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import inf
 
 from msgspec.structs import replace
 
 from gauss import wire
-from gauss.base import limits
 from gauss.base.codec import encode
 from gauss.base.crypto import digest
 from gauss.base.errors import Malformed, MissingCode, StoreError
@@ -20,12 +19,9 @@ from gauss.sync.offers import Offers
 
 _PACE = 0.02
 """Between writing two parts while clients are being served, unless the log grows faster than that."""
-_SERVING_PACE = 0.003
-"""Likewise between the parts that all validators together send to one reader."""
 _MAX_HELD = 6
 """Checkpoints that a slow reader can keep from being pruned."""
 _READER_LAPSE = 15.0
-_MAX_ASKED = 64
 
 
 @dataclass
@@ -49,9 +45,8 @@ class Checkpointer:
         self._begun = 0
         self._known: set[int] = set()
         self._parts: dict[int, int] = {}
-        self._asked: dict[int, deque[wire.WantPart]] = {}
         self._read_at: dict[int, float] = {}
-        self._write_at = self._serve_at = self._ask_at = 0.0
+        self._write_at = self._ask_at = 0.0
         self.due = 0.0
 
     @property
@@ -115,27 +110,38 @@ class Checkpointer:
         self.offers.hear(peer, checkpoints, self._context.roster.validators)
         self.due = 0
 
-    def on_want_part(self, connection_id: int, want: wire.WantPart) -> None:
-        asked = self._asked.setdefault(connection_id, deque())
-        if len(asked) < _MAX_ASKED:
-            asked.append(want)
-            self.due = 0
+    def expect(self, want: wire.WantPart) -> None:
+        """This part will soon be read."""
+        if self._has(want) and want.index is not None:
+            with self._lending(want.height):
+                self.store.prefetch(want.height, want.index)
 
-    def closed(self, connection_id: int) -> None:
-        self._asked.pop(connection_id, None)
+    def read(self, want: wire.WantPart, now: float) -> bytes | None:
+        """A part or the manifest for a peer, whose reading holds off pruning. None if it is not here."""
+        if self._has(want):
+            self._read_at[want.height] = now
+            with self._lending(want.height):
+                if want.index is None:
+                    return self.store.manifest(want.height)
+                return self.store.part(want.height, want.index)
+        return None
+
+    def paced(self, seconds: float, now: float) -> float:
+        """A rest between two parts. Its length varies, so that nodes which share a disk do not keep in step."""
+        if not self._context.history.is_busy(now):
+            return 0.001
+        return min(seconds, _PACE) * self._context.world.random.uniform(0.5, 1.5)
 
     def tick(self, now: float) -> None:
         self.due = inf
         if job := self._job:
             behind = job.written < 1.5 * self._context.replica.cost
             if behind or now >= self._write_at:
-                self._write_at = now + self._paced(_PACE, now)
+                self._write_at = now + self.paced(_PACE, now)
                 self._write(job)
             self.due = now if behind else self._write_at
         if self.store.poll():
             self.due = min(self.due, now + 0.01)
-        if self._asked:
-            self._serve(now)
         self._adopt()
         if self.own and self._certify(now):
             self._prune(now)
@@ -208,31 +214,14 @@ class Checkpointer:
         if base:
             context.journal.prune(base)
 
-    def _serve(self, now: float) -> None:
-        """One part for each reader in a step, so that commits go on between them."""
-        outbox = self._context.outbox
-        if now >= self._serve_at:
-            self._serve_at = now + self._paced(_SERVING_PACE * len(self._context.replica.state.config.members), now)
-            for connection_id, asked in list(self._asked.items()):
-                if outbox.unsent(connection_id) < 2 * limits.MIB:
-                    want = asked.popleft()
-                    outbox.reply(connection_id, wire.Part(want.height, want.index, self._read(want, now)))
-                if not asked:
-                    del self._asked[connection_id]
-        if self._asked:
-            self.due = min(self.due, self._serve_at)
+    def _has(self, want: wire.WantPart) -> bool:
+        return want.height in self.own and (want.index or 0) < self._parts[want.height]
 
-    def _paced(self, seconds: float, now: float) -> float:
-        return min(seconds, _PACE) if self._context.history.is_busy(now) else 0.001
-
-    def _read(self, want: wire.WantPart, now: float) -> bytes | None:
-        if want.height not in self.own or (want.index or 0) >= self._parts[want.height]:
-            return None
-        self._read_at[want.height] = now
+    @contextmanager
+    def _lending(self, height: int) -> Iterator[None]:
         try:
-            return self.store.manifest(want.height) if want.index is None else self.store.part(want.height, want.index)
+            yield
         except StoreError as error:
-            log.warning("no longer serving the checkpoint at height %d: %s", want.height, error)
-            del self.own[want.height]
-            self._certified.discard(want.height)
-            return None
+            log.warning("no longer serving the checkpoint at height %d: %s", height, error)
+            del self.own[height]
+            self._certified.discard(height)

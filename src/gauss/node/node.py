@@ -51,7 +51,7 @@ class Node:
             parts.desk.closed(connection)
             parts.watches.closed(connection)
             parts.feed.unfollow(connection_id)
-            parts.checkpointer.closed(connection_id)
+            parts.lender.closed(connection_id)
 
     def step(self) -> float | None:
         """Call after each burst of events, and at the time that it returns."""

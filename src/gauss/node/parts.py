@@ -12,6 +12,7 @@ from gauss.node.context import Context
 from gauss.node.desk import Desk
 from gauss.node.instances import Instances
 from gauss.node.intake import Intake
+from gauss.node.lender import Lender
 from gauss.node.preparation import Preparation
 from gauss.node.reception import Reception
 from gauss.node.recovery import recover
@@ -33,6 +34,7 @@ class Parts:
         self.feed: Feed = Feed(
             context.history, outbox.reply, outbox.unsent, self.may_read, self.checkpointer.offer, context.world.now
         )
+        self.lender = Lender(context, self.checkpointer)
         self.desk = Desk(context)
         self.watches = Watches(context)
         self.intake = Intake(context, self.desk)
@@ -51,6 +53,7 @@ class Parts:
             self.catchup,
             self.ticker,
             self.checkpointer,
+            self.lender,
         )
         """Each has a time `due` at which its `tick` is to be called. The most urgent come first."""
         self.review()

@@ -112,7 +112,7 @@ class Router:
             case wire.WantCheckpoints() if self._parts.may_read(connection.id):
                 self._outbox.reply(connection.id, self._parts.checkpointer.offer())
             case wire.WantPart() if self._parts.may_read(connection.id):
-                self._parts.checkpointer.on_want_part(connection.id, message)
+                self._parts.lender.on_want_part(connection.id, message)
 
     def _on_frontier(self, peer: bytes, frontier: wire.Frontier) -> None:
         self._context.witness.reached(peer, frontier.height)

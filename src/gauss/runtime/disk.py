@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from gauss.base import limits
@@ -27,6 +28,9 @@ if sys.platform == "linux":
         if _sync_file_range(file, offset, length, 7):  # WAIT_BEFORE | WRITE | WAIT_AFTER
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
+    def _cache(file: int, offset: int, length: int) -> None:
+        os.posix_fadvise(file, offset, length, os.POSIX_FADV_WILLNEED)
+
     def _uncache(file: int, offset: int, length: int) -> None:
         os.posix_fadvise(file, offset, length, os.POSIX_FADV_DONTNEED)
 
@@ -44,6 +48,8 @@ else:
 
     def _uncache(file: int, offset: int, length: int) -> None:
         pass
+
+    _cache = _uncache
 
 
 class _Task:
@@ -126,6 +132,14 @@ class RealDisk:
         except OSError as error:
             raise self._error("read", name, error) from error
 
+    def prefetch(self, name: str, offset: int, length: int) -> None:
+        with suppress(OSError):  # The read itself will say what is wrong.
+            _cache(self._open(name, False), offset, length)
+
+    def evict(self, name: str, offset: int, length: int) -> None:
+        with suppress(OSError):
+            _uncache(self._open(name, False), offset, length)
+
     def write(self, name: str, offset: int, chunks: Sequence[bytes]) -> None:
         try:
             file = self._open(name, True)
@@ -181,7 +195,8 @@ class RealDisk:
             _sync_data(file)
             if size - start > _SLICE_BYTES:
                 # A checkpoint is seldom read, and would otherwise take as much memory again as the state.
-                _uncache(file, start, size - start)
+                # The kernel passes over a large page that the range cuts, so the range begins well back.
+                _uncache(file, max(0, start - _RELEASE_BYTES), size)
 
         return self._later(self._bulk if size - start > _SLICE_BYTES else self._quick, "sync", name, None, job)
 
@@ -213,13 +228,13 @@ class RealDisk:
             )
 
     def _pace(self, offsets: range, work: Callable[[int], None], rest: float = 0) -> None:
-        """Leave the device free for a third of the time, and `rest` more."""
+        """Leave the device free for three quarters of the time, and `rest` more."""
         for offset in offsets:
             if self._closed:
                 raise OSError(errno.ECANCELED, "the store was closed")
             began = time.monotonic()
             work(offset)
-            time.sleep(rest + min(0.005, (time.monotonic() - began) / 2))
+            time.sleep(rest + min(0.005, 3 * (time.monotonic() - began)))
 
     def _later(
         self, lane: ThreadPoolExecutor, verb: str, name: str, held: int | None, job: Callable[[int], None]

@@ -129,6 +129,12 @@ class SimDisk:
     def read(self, name: str, offset: int, length: int) -> bytes:
         return bytes(self._file(name).cached[offset : offset + length])
 
+    def prefetch(self, name: str, offset: int, length: int) -> None:
+        self._file(name)
+
+    def evict(self, name: str, offset: int, length: int) -> None:
+        self._file(name)
+
     def write(self, name: str, offset: int, chunks: Sequence[bytes]) -> None:
         self._write(name, self._file(name), offset, b"".join(chunks))
 

@@ -5,6 +5,7 @@ a small file beside it.
 """
 
 import struct
+from collections import deque
 from functools import lru_cache
 
 from gauss.base import limits
@@ -27,7 +28,7 @@ _HEADER = struct.Struct("<Q32s")
 _START = formats.PREAMBLE_BYTES + _HEADER.size
 _PART = struct.Struct("<II")  # Index and length.
 
-_WRITEBACK_BYTES = 8 * limits.MIB
+_WRITEBACK_BYTES = 768 * limits.KIB
 
 
 class _Table(Record, frozen=True):
@@ -46,6 +47,7 @@ class CheckpointStore:
         self._drafts: dict[str, _Draft] = {}
         self._certificates: dict[int, Certificate | None] = {}
         self._certifying: dict[int, Publication] = {}
+        self._prefetched: deque[tuple[int, int]] = deque(maxlen=64)
         self._table = lru_cache(4)(self._read_table)
         names = disk.names()
         self._heights = set(file_numbers(_COMPLETE, names))
@@ -114,10 +116,18 @@ class CheckpointStore:
         return self._table(height).manifest
 
     def part(self, height: int, index: int) -> bytes:
-        parts, name = self._table(height).parts, file_name(_COMPLETE, height)
-        if not 0 <= index < len(parts):
-            raise StoreError(f"{self._disk.describe(name)} has no part {index}")
-        return self._read_part(name, *parts[index])
+        name, (offset, length, expected) = file_name(_COMPLETE, height), self._place(height, index)
+        data = self._read_part(name, offset, length, expected)
+        if (height, index) in self._prefetched:
+            self._prefetched.remove((height, index))
+            self._disk.evict(name, offset, length)
+        return data
+
+    def prefetch(self, height: int, index: int) -> None:
+        """Have a part in memory from soon until it is read."""
+        offset, length, _ = self._place(height, index)
+        self._disk.prefetch(file_name(_COMPLETE, height), offset, length)
+        self._prefetched.append((height, index))
 
     def certificate(self, height: int) -> Certificate | None:
         """None if there is none, or it is damaged."""
@@ -199,6 +209,12 @@ class CheckpointStore:
             if payload := formats.unblock(self._disk.read(name, header[0], length)):
                 return _decode_table(payload)
         raise StoreError(f"{self._disk.describe(name)} is damaged: its table of parts cannot be read")
+
+    def _place(self, height: int, index: int) -> tuple[int, int, bytes]:
+        parts = self._table(height).parts
+        if not 0 <= index < len(parts):
+            raise StoreError(f"{self._disk.describe(file_name(_COMPLETE, height))} has no part {index}")
+        return parts[index]
 
     def _read_part(self, name: str, offset: int, length: int, expected: bytes) -> bytes:
         data = self._disk.read(name, offset, length)

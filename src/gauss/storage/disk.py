@@ -37,6 +37,12 @@ class Disk(Protocol):
     def read(self, name: str, offset: int, length: int) -> bytes:
         """Fewer bytes only at the end of the file."""
 
+    def prefetch(self, name: str, offset: int, length: int) -> None:
+        """A hint that these bytes will soon be read."""
+
+    def evict(self, name: str, offset: int, length: int) -> None:
+        """A hint that they will not be read again."""
+
     def write(self, name: str, offset: int, chunks: Sequence[bytes]) -> None: ...
 
     def truncate(self, name: str, size: int) -> None: ...

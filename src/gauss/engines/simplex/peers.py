@@ -114,6 +114,9 @@ class Peers:
         if self._stalled is None or self._stalled[0] != place:
             self._stalled = place, now, 0
         _, since, tries = self._stalled
+        # Others' votes for a proposal that has not come show that its leader passed this member over.
+        view = self._views[self._views.current]
+        behind = behind or (view.proposal is None and bool(view.votes))
         if now < (due := since + self._timeouts.retry(tries, behind)):
             return due
         self._host.count("simplex.resend")
