@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from gauss import wire
 from gauss.admin.archive.history import Attestation, BadHeight, Checkpoint, History, source_in
-from gauss.admin.archive.peers import Peer, Stalled
+from gauss.admin.archive.peers import Channel, Peer, Stalled
 from gauss.base.crypto import digest
 from gauss.base.errors import Denied, Unavailable
 from gauss.client.blocking import Client
@@ -17,7 +17,7 @@ from gauss.folders.code import Source
 from gauss.folders.home import homes_in
 from gauss.model.chain import Chain
 from gauss.model.checkpoints import Certificate
-from gauss.model.configuration import AppPin
+from gauss.model.configuration import AppPin, Member
 from gauss.model.genesis import Genesis
 from gauss.model.history import Header, Step
 from gauss.sync.offers import Offers
@@ -28,6 +28,7 @@ PATIENCE = 2.0
 """How long one validator is waited for while another could be asked."""
 _PARTS_AHEAD = 6
 _POLL = 0.02
+_REST = 0.2
 
 
 @contextmanager
@@ -43,16 +44,30 @@ def live_history(db: Client, folder: Path, timeout: float) -> Iterator["LiveHist
             try:
                 if member.key not in survey.reports:
                     raise Unavailable(survey.silent.get(member.key, "no answer"))
-                channel = stack.enter_context(db.channel(member.key, timeout=PATIENCE))
-                peers.append(Peer(member.name, member.key, channel, PATIENCE))
-                # The connection outlives the channel, and whoever follows holds back pruning.
-                stack.callback(peers[-1].send, wire.Unfollow())
+                peers.append(stack.enter_context(_peer(db, member)))
             except Unavailable as error:
                 absent.append(f"{member.name} could not be read: {error}")
         history = LiveHistory(db.genesis, chain, peers, [folder, *(home.path for home in homes_in(folder))], timeout)
         history.remarks += absent
         history.access = survey.reports[peers[0].key].control.access
         yield history
+
+
+@contextmanager
+def _peer(db: Client, member: Member) -> Iterator[Peer]:
+    with ExitStack() as stack:
+
+        def dial(timeout: float = _POLL) -> Channel:
+            """The client makes the connection again by itself, so a later channel need not wait for it."""
+            stack.close()
+            return stack.enter_context(db.channel(member.key, timeout=timeout))
+
+        peer = Peer(member.name, member.key, dial(PATIENCE), PATIENCE, dial)
+        try:
+            yield peer
+        finally:
+            # The connection outlives the channel, and whoever follows holds back pruning.
+            peer.send(wire.Unfollow())
 
 
 class LiveHistory(History):
@@ -136,8 +151,9 @@ class LiveHistory(History):
             peer.delivered(len(data))
             return data
 
+        what = f"the checkpoint at height {height}"
         for position in range(len(wanted)):  # noqa: B007
-            yield self._from_anyone(f"the checkpoint at height {height}", lambda peer: peer.key in holders, read)
+            yield self._from_anyone(what, height + 1, lambda peer: peer.key in holders, read)
 
     def _steps(self) -> Iterator[tuple[Step, list[bytes]]]:
         def read(peer: Peer) -> tuple[Step, list[bytes]]:
@@ -147,11 +163,14 @@ class LiveHistory(History):
                 peer.rest(height)
                 raise
 
+        def has(peer: Peer) -> bool:
+            return peer.floor < height
+
         for height in range(self.after + 1, self.head + 1):
             if (agreed := self._agree(height)) is None:
                 self.disputed = height
                 break
-            step, entries = self._from_anyone(f"height {height}", lambda peer: peer.floor < height, read)  # noqa: B023
+            step, entries = self._from_anyone(f"height {height}", height, has, read)
             if step.header.config > self._config.number:
                 break  # Its link is still being signed.
             yield step, entries
@@ -174,16 +193,23 @@ class LiveHistory(History):
             enough = self._config.overrules if len(camps) > 1 else self._rule(able)
             if agreed := next((claim for claim, keys in camps.items() if enough(keys)), None):
                 return agreed
-            if len(camps) > 1 and (not silent or waited > self._timeout):
-                return None
-            if not silent or waited > self._timeout:
+            lost = any(peer.lost for peer in self._turns)
+            if not (silent or lost) or waited > self._timeout:
+                if len(camps) > 1:
+                    return None
                 raise self._unavailable(f"too few validators vouch for height {height}")
             waiting = [peer for peer in self._turns if peer.key in silent]
-            if not [peer for peer in waiting if peer.pump()]:
+            if not waiting:
+                time.sleep(_REST)
+            elif not [peer for peer in waiting if peer.pump()]:
                 waiting[0].pump(min(_POLL, waited))
+            if lost:
+                self._tend(height)
 
     def _tend(self, height: int) -> None:
+        """Have everyone who can be reached vouch for the heights from this one on."""
         for peer in self._turns:
+            peer.redial()
             if not peer.following and peer.floor < height:
                 peer.follow(height - 1, bodies=False)
 
@@ -194,20 +220,33 @@ class LiveHistory(History):
             vouch = peer.vouch(height)
             return vouch.first + len(vouch.headers) if vouch else float("inf")
 
-        for peer in sorted(self._turns, key=distance):
-            with suppress(Stalled):
-                vouch = peer.wait_for_vouch(height)
-                if vouch.headers[height - vouch.first] == header.digest():
-                    later = map(peer.header, range(height + 1, vouch.first + len(vouch.headers)))
-                    yield Attestation(peer.key, tuple(later), vouch.signature)
+        deadline, peers = time.monotonic() + self._timeout, sorted(self._turns, key=distance)
+        while True:
+            for peer in peers:
+                with suppress(Stalled):
+                    vouch = peer.wait_for_vouch(height)
+                    if vouch.headers[height - vouch.first] == header.digest():
+                        later = map(peer.header, range(height + 1, vouch.first + len(vouch.headers)))
+                        yield Attestation(peer.key, tuple(later), vouch.signature)
+            if not (peers := [peer for peer in peers if peer.lost]):
+                return
+            if time.monotonic() > deadline:
+                raise self._unavailable(f"too few validators vouch for height {height}")
+            time.sleep(_REST)
+            self._tend(height)
 
-    def _from_anyone(self, what: str, has: Callable[[Peer], bool], read: Callable[[Peer], T]) -> T:
+    def _from_anyone(self, what: str, needed: int, has: Callable[[Peer], bool], read: Callable[[Peer], T]) -> T:
+        """`needed` is the first height that is still to be read."""
         deadline, tried = time.monotonic() + self._timeout, set()
-        while peer := next((peer for peer in self._turns if not peer.fault and has(peer)), None):
-            if peer.key in tried:
+        while able := [peer for peer in self._turns if (peer.lost or not peer.fault) and has(peer)]:
+            peer = next((peer for peer in able if not peer.lost), able[0])
+            if peer.lost or peer.key in tried:
                 if time.monotonic() > deadline:
                     break
-                time.sleep(10 * _POLL)
+                time.sleep(_REST)
+                self._tend(needed)
+                if peer.lost:
+                    continue
             tried.add(peer.key)
             self._turns.remove(peer)
             self._turns.insert(0, peer)

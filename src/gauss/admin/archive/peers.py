@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Protocol, TypeVar
 
 from gauss import wire
@@ -15,6 +16,7 @@ T = TypeVar("T")
 
 _MAX_UNREAD_BYTES = 64 * limits.MIB
 _MAX_PATIENCE = 16.0
+_REDIAL_SECONDS = 0.25
 _MAX_AHEAD = 4 * wire.MAX_IDS
 _ACKNOWLEDGE_HEIGHTS = wire.MAX_IDS // 4
 _ACKNOWLEDGE_BYTES = limits.MIB
@@ -35,15 +37,21 @@ class Stalled(Exception):
 
 
 class Peer:
-    def __init__(self, name: str, key: bytes, channel: Channel, patience: float) -> None:
+    def __init__(
+        self, name: str, key: bytes, channel: Channel, patience: float, dial: Callable[[], Channel] | None = None
+    ) -> None:
+        """`dial` gives a channel in place of one that has failed, or raises `Unavailable`."""
         self.name, self.key = name, key
         self.fault = ""
         """Why it is no longer listened to."""
+        self.lost = False
+        """Whether the fault is only its connection's, which `redial` may mend."""
         self.denied = False
         self.offer: wire.Checkpoints | None = None
         self.floor = 0
         self.following = False
-        self._channel = channel
+        self._channel, self._dial = channel, dial
+        self._dial_at = 0.0
         self._patience = self._credit = patience
         self._feeding = False
         self._vouches: deque[wire.Vouch] = deque()
@@ -56,19 +64,29 @@ class Peer:
             if not self.fault:
                 self._channel.send(message)
         except Unavailable as error:
-            self.drop(str(error))
+            self._lose(error)
 
     def drop(self, fault: str) -> None:
-        self.fault = self.fault or fault
+        self.fault, self.lost = self.fault or fault, False
         self._vouches.clear()
         self._inbox.clear()
+
+    def redial(self) -> None:
+        """Listen to it again if it was lost and is back. It then remembers nothing that it was asked."""
+        if self.lost and self._dial and time.monotonic() >= self._dial_at:
+            with suppress(Unavailable):
+                self._channel = self._dial()
+                self.fault, self.lost = "", False
+                self.following = self._feeding = False
+                self._vouched = self._unread = 0
+            self._dial_at = time.monotonic() + _REDIAL_SECONDS
 
     def pump(self, timeout: float = 0) -> bool:
         """Take in one message, and say whether there was one."""
         try:
             message = None if self.fault else self._channel.receive(timeout)
         except Unavailable as error:
-            self.drop(str(error))
+            self._lose(error)
             return False
         match message:
             case wire.Vouch() if message.first <= self._vouched + 1 < message.first + len(message.headers):
@@ -165,6 +183,10 @@ class Peer:
     def wait_for_vouch(self, height: int) -> wire.Vouch:
         """Raises `Stalled`."""
         return self._wait(lambda: self.vouch(height))
+
+    def _lose(self, error: Unavailable) -> None:
+        self.drop(str(error))
+        self.lost = self._dial is not None
 
     def _fed(self, height: int) -> wire.Message:
         if not self._feeding:

@@ -1,0 +1,75 @@
+"""Backups from a real cluster whose validators go away meanwhile."""
+
+import os
+from contextlib import contextmanager
+
+import pytest
+
+from gauss.admin.archive.backup import backup_history, write_backup
+from gauss.admin.archive.live import live_history
+from gauss.base.errors import Unavailable
+from tests.support.cluster import PATIENCE, wait_until
+
+
+@contextmanager
+def reading(cluster, timeout=PATIENCE):
+    with cluster.connect(key=cluster.folder / "admin.key") as db, live_history(db, cluster.folder, timeout) as history:
+        yield db, history
+
+
+def test_a_backup_outlasts_a_restart_of_every_validator(cluster, tmp_path):
+    with cluster.connect() as db:
+        for _ in range(5):
+            db.incr("count")
+    state = cluster.agree()["nodes"]["v1"]["digest"]
+    with reading(cluster) as (_, history):
+        cluster.kill()
+        cluster.start()
+        write_backup(tmp_path / "backup", history)
+    with backup_history(tmp_path / "backup", cluster.genesis) as saved:
+        saved.verify()
+        assert saved.last.state.hex() == state
+
+
+def test_the_only_validator_may_restart_between_parts_between_steps_and_before_the_proof(make_cluster):
+    cluster = make_cluster(validators=1, checkpoint_bytes=6_000_000)
+    with cluster.connect() as db:
+        while not all(report.checkpoint for report in db.inspect().reports.values()):
+            db.put(os.urandom(8).hex(), bytes(300_000))
+        for _ in range(5):
+            db.incr("count")
+    state = cluster.agree()["nodes"]["v1"]["digest"]
+
+    with reading(cluster) as (db, history):
+
+        def restart():
+            cluster.kill()
+            wait_until(lambda: db.inspect().silent, "the client to notice")
+            cluster.start()
+            for peer in history._everyone:
+                while peer.pump():
+                    pass
+                assert peer.lost
+
+        history.begin_at_state(oldest=False)
+        parts, steps = history.parts(), history.steps()
+        next(parts)
+        restart()
+        assert 1 + len(list(parts)) == len(history.checkpoint.manifest.parts) > 8
+        next(steps)
+        restart()
+        assert list(steps)[-1][0].header.state.hex() == state
+        restart()
+        [attestation] = history.proof()
+        assert attestation.holds(history.chain, history.last)
+
+
+def test_a_validator_that_stays_away_ends_the_backup_at_its_timeout(make_cluster, tmp_path):
+    cluster = make_cluster(validators=1)
+    with cluster.connect() as db:
+        db.incr("count")
+    with reading(cluster, timeout=2) as (_, history):
+        cluster.kill()
+        with pytest.raises(Unavailable, match="v1: the connection to v1 was lost"):
+            write_backup(tmp_path / "backup", history)
+    assert not list(tmp_path.glob("*backup*"))
