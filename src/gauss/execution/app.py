@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import permutations
 from typing import Any, ClassVar, Concatenate, ParamSpec, TypeVar, cast, get_type_hints
+from weakref import WeakKeyDictionary
 
 from gauss.base.errors import Invalid
 from gauss.execution.context import Context
@@ -19,6 +20,8 @@ R = TypeVar("R")
 F = TypeVar("F", bound="Map[Any, Any] | Value[Any]")
 
 _KEEPS_STATE = (list, dict, set, bytearray, deque, cached_property)
+
+_fields: WeakKeyDictionary[type, tuple[Field, ...]] = WeakKeyDictionary()
 
 
 class App:
@@ -88,7 +91,14 @@ def timers(cls: type[App]) -> dict[str, Method[..., Any]]:
     return {name: method for name, method in _marked(cls) if method.kind is Kind.TIMER}
 
 
-def fields(cls: type[App]) -> list[Field]:
+def fields(cls: type[App]) -> tuple[Field, ...]:
+    """They hold no state, so all executors of one class share them."""
+    if cls not in _fields:
+        _fields[cls] = _declared(cls)
+    return _fields[cls]
+
+
+def _declared(cls: type[App]) -> tuple[Field, ...]:
     hints = get_type_hints(cls, include_extras=True)
     found = [field for name, hint in hints.items() if (field := Field.parse(name, hint, getattr(cls, name, None)))]
     for name in sorted(set(dir(cls)) - {field.name for field in found}):
@@ -97,7 +107,7 @@ def fields(cls: type[App]) -> list[Field]:
     for one, other in permutations(found, 2):
         if one.topic is not None and other.topic is not None and one.topic.startswith(other.topic):
             raise Invalid(f"the events of {one.name} and {other.name} could be confused: give them different prefixes")
-    return found
+    return tuple(found)
 
 
 def check(cls: type[App]) -> None:

@@ -2,8 +2,9 @@
 
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import repeat
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_args, get_origin, overload
 
@@ -67,6 +68,19 @@ class Field:
     def table(self) -> str:
         return f"{self.name}:{self.key.__name__ if self.key else 'value'}"
 
+    @cached_property
+    def encode(self) -> values.Encode:
+        return values.encoder(self.value)
+
+    @cached_property
+    def decode(self) -> Callable[[bytes], Any]:
+        """Raises `msgspec.ValidationError` for a value of another type."""
+        return msgspec.msgpack.Decoder(self.value).decode
+
+    @cached_property
+    def mutable(self) -> bool:
+        return values.is_mutable(self.value)
+
     def bind(self, state: State, save_changes: bool = True) -> "Map[Any, Any] | Value[Any]":
         rows: Map[Any, Any] = (_IntMap if self.key is int else Map)(state, self, save_changes)
         return Value(rows) if self.key is None else rows
@@ -86,9 +100,9 @@ class Map(MutableMapping[K, V]):
         self._name = field.name
         self._kind = str if field.key is str or field.key is None else bytes
         self._topic = field.topic
-        self._encode = values.encoder(field.value)
-        self._decode = msgspec.msgpack.Decoder(field.value).decode
-        self._mutable = save_changes and values.is_mutable(field.value)
+        self._encode = field.encode
+        self._decode = field.decode
+        self._mutable = save_changes and field.mutable
         # The mutable values that the running command has seen.
         self._held: dict[Any, Any] = {}
 

@@ -49,10 +49,9 @@ class Program:
                     "declare it as before, or have migrate() clear it"
                 )
             if name not in old.fields or field.value != old.fields[name].value:
-                decode = msgspec.msgpack.Decoder(field.value).decode
                 try:
                     for key in table.keys():  # noqa: SIM118
-                        decode(table.get(key) or b"")
+                        field.decode(table.get(key) or b"")
                 except msgspec.ValidationError:
                     raise Invalid(
                         f"a value in {field.name} does not fit its new type; convert it in migrate()"
