@@ -36,7 +36,8 @@ def decoder(kind: Any) -> Callable[[bytes | memoryview | msgspec.Raw], Any]:
     def checked(data: bytes | memoryview | msgspec.Raw) -> Any:
         try:
             return decode(data)
-        except (msgspec.DecodeError, RecursionError, UnicodeDecodeError, OverflowError) as error:
+        # Older releases of msgspec raise TypeError for a key that is a map, and ValueError for a year past 9999.
+        except (msgspec.DecodeError, RecursionError, OverflowError, TypeError, ValueError) as error:
             raise Malformed(str(error)) from None
 
     return checked
