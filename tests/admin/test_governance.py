@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 import gauss
+import gauss.admin
 from tests.support.cluster import run_gauss, wait_until
 from tests.support.load import Load
 
@@ -144,3 +145,10 @@ def test_a_validator_moves_to_another_address(cluster):
     load.verify()
     status = cluster.agree()
     assert (status["nodes"]["v2"]["address"], status["settings"]) == (there, {"timeout_ms": 300})
+
+
+def test_an_operator_s_key_may_be_named_from_the_home_folder(make_cluster, monkeypatch):
+    folder = make_cluster(start=False).folder
+    monkeypatch.setenv("HOME", str(folder))
+    with gauss.admin.connect(folder, key="~/admin.key") as admin:
+        assert admin.signer.key == admin.db.genesis.access.operators[0].key

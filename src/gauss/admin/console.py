@@ -284,4 +284,4 @@ def _card(home: Home) -> Member | None:
 def connect(folder: PathLike | None = None, *, key: PathLike | None = None, endpoints: Sequence[str] = ()) -> Admin:
     """Connect with `key`, else with the folder's admin.key."""
     found = find_cluster(folder)
-    return Admin(found, Path(key) if key else found / ADMIN_KEY, endpoints)
+    return Admin(found, Path(key).expanduser() if key else found / ADMIN_KEY, endpoints)
