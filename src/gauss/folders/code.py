@@ -3,18 +3,16 @@
 The source is one module, or every .py file of one top-level package. A node runs the very bytes that it has hashed.
 """
 
-import builtins
 import importlib
 import importlib.util
 import os
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
+from collections.abc import Iterable, Mapping
+from importlib.machinery import PathFinder
 from pathlib import Path
-from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gauss.base import limits
 from gauss.base.codec import encode
@@ -22,6 +20,7 @@ from gauss.base.crypto import digest
 from gauss.base.errors import Invalid, MissingCode
 from gauss.execution.app import App
 from gauss.folders.files import sync_folder, write_new
+from gauss.folders.importer import Importer
 from gauss.kv import STORE_PIN, Store
 from gauss.model.configuration import AppPin
 
@@ -119,11 +118,9 @@ def load_source(source: Source) -> type[App]:
     if pin == STORE_PIN:
         return Store
     module, _, attribute = pin.name.partition(":")
-    importer = _Importer(source)
-    if not any(isinstance(each, _Importer) and each.alias == importer.alias for each in sys.meta_path):
-        sys.meta_path.insert(0, importer)
+    importer = Importer(_top(pin.name), pin.version, source.files)
     try:
-        app = getattr(importlib.import_module(importer.rename(module)), attribute, None)
+        app = getattr(importer.load(module), attribute, None)
     except ModuleNotFoundError as error:
         raise MissingCode(
             f"{pin.name} needs the module {str(error.name).replace(importer.alias, _top(pin.name))}, which is neither "
@@ -155,41 +152,3 @@ def _read(root: Path, paths: Iterable[Path]) -> dict[str, bytes]:
 
 def version_of(files: Mapping[str, bytes]) -> str:
     return digest(encode(sorted(files.items()))).hex()
-
-
-class _Importer:
-    """Imports one version from memory under a name of its own, so that several can live in one process."""
-
-    def __init__(self, source: Source) -> None:
-        self._files = source.files
-        self._top = _top(source.pin.name)
-        self.alias = f"{self._top}_{source.pin.version}"
-
-    def rename(self, name: str) -> str:
-        top, dot, rest = name.partition(".")
-        return self.alias + dot + rest if top == self._top else name
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        top, *rest = name.split(".")
-        if top != self.alias:
-            return None
-        stem = "/".join([self._top, *rest])
-        is_package = f"{stem}/__init__.py" in self._files or f"{stem}.py" not in self._files
-        if is_package and not any(file.startswith(f"{stem}/") for file in self._files):
-            return None
-        origin = f"{stem}/__init__.py" if is_package else f"{stem}.py"
-        return ModuleSpec(name, self, origin=origin, is_package=is_package)  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        assert module.__spec__ and module.__spec__.origin
-        origin = module.__spec__.origin
-        # The package's absolute imports of itself must reach this version too.
-        vars(module)["__builtins__"] = vars(builtins) | {"__import__": self._import}
-        code = compile(self._files.get(origin, b""), origin, "exec", dont_inherit=True, optimize=0)
-        exec(code, vars(module))
-
-    def _import(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
-        return builtins.__import__(name if level else self.rename(name), globals, locals, fromlist, level)
