@@ -209,7 +209,7 @@ def test_events_come_in_pages_with_none_missed_or_repeated():
         cursor = seen[-1][0], seen[-1][1] + 1
     assert len(seen) == 9
     assert msgspec.msgpack.decode(events[-1].data) is None
-    assert machine.executor.last_event == 6
+    assert machine.events(position=6) == [(6, "b00001", None)]
 
 
 def test_old_events_are_pruned_at_the_same_place_after_a_restore(monkeypatch):

@@ -24,7 +24,7 @@ class Driver:
         raise NotImplementedError
 
     async def close(self) -> None:
-        self.touch(Core.close)
+        raise NotImplementedError
 
     def call(
         self,

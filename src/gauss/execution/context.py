@@ -6,7 +6,7 @@ from typing import Any, ParamSpec
 import msgspec
 
 from gauss.base.errors import Denied
-from gauss.execution.methods import Bound, Kind, printable
+from gauss.execution.methods import Bound, Kind, quoted
 from gauss.execution.state import MAX_ROW_BYTES, State, check_key, too_large
 from gauss.execution.timers import Timer, Timers
 from gauss.execution.values import encode_any
@@ -36,8 +36,8 @@ class Context:
     def require(self, key: str) -> None:
         """Raise `Denied` unless the caller's role covers this key, and so every key that begins with it."""
         if self.prefixes and not key.startswith(self.prefixes):
-            allowed = " or ".join(map(printable, self.prefixes))
-            raise Denied(f"{self.caller} may not touch {printable(key)}, only what begins with {allowed}")
+            allowed = " or ".join(map(quoted, self.prefixes))
+            raise Denied(f"{self.caller} may not touch {quoted(key)}, only what begins with {allowed}")
 
     def emit(self, topic: str, data: object = None) -> None:
         """Publish an event to the clients that watch a prefix of `topic`, if this command succeeds."""

@@ -76,10 +76,6 @@ class Executor:
         runner = self._runner
         return None if runner.method is None else (runner.context.position, runner.method)
 
-    @property
-    def last_event(self) -> int:
-        return self._runner.history.last
-
     def deadline(self) -> int | None:
         """When the earliest timer is due. It is in the past if the last commit could not run all that were."""
         return self._runner.timers.deadline()

@@ -26,9 +26,8 @@ class History:
     def __init__(self) -> None:
         self.floor = 0
         """Every event above this position is kept."""
-        self.last = 0
-        """The position of the newest event."""
         self._lasts: list[int] = []
+        """The position of each chunk's last event."""
         self._chunks: list[bytes] = []
         self._size = 0
         # All the watchers that are up to date read the same few chunks.
@@ -42,8 +41,7 @@ class History:
             self.record(first, ends, topics[:half], payloads[:half], skip)
             self.record(first, ends, topics[half:], payloads[half:], skip + half)
             return chunk
-        self.last = first + bisect_left(ends, skip + len(topics))
-        self._lasts.append(self.last)
+        self._lasts.append(first + bisect_left(ends, skip + len(topics)))
         self._chunks.append(chunk)
         self._size += len(chunk) + _CHUNK_OVERHEAD
         if self._size > limits.EVENT_HISTORY_BYTES:
@@ -81,7 +79,6 @@ class History:
         self._lasts += map(int.from_bytes, keys)
         self._chunks += chunks
         self._size += sum(map(len, chunks)) + _CHUNK_OVERHEAD * len(chunks)
-        self.last = self._lasts[-1]
 
     def _prune(self) -> None:
         # A sixteenth at a time, so that the lists are seldom shifted.

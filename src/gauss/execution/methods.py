@@ -134,7 +134,7 @@ class Compiled:
         for name in given:
             if name not in names:
                 takes = ", ".join(names) or "none"
-                return BadArguments(f"{method.name} has no parameter {printable(name)}; it takes {takes}")
+                return BadArguments(f"{method.name} has no parameter {quoted(name)}; it takes {takes}")
         for each in method.parameters:
             if each.name in given:
                 try:
@@ -153,7 +153,7 @@ class Compiled:
         return self._decode(data)
 
 
-def printable(name: str) -> str:
+def quoted(name: str) -> str:
     """A client's text in quotes, the same whichever Unicode tables a node has."""
     return ascii(name[:80])
 

@@ -15,7 +15,7 @@ from gauss.execution.context import Context
 from gauss.execution.faults import QueryWrote, ResultTooLarge, failure_of, is_local
 from gauss.execution.history import History
 from gauss.execution.idempotency import Idempotency
-from gauss.execution.methods import printable
+from gauss.execution.methods import quoted
 from gauss.execution.program import Program
 from gauss.execution.sessions import Sessions
 from gauss.execution.state import NIL, State
@@ -188,7 +188,7 @@ class Runner:
         if call.method in program.methods:
             raise Denied(program.forbids(grant, call.method))
         known = ", ".join(program.methods) or "none"
-        raise Invalid(f"{program.pin.name} has no method {printable(call.method)}; it has {known}")
+        raise Invalid(f"{program.pin.name} has no method {quoted(call.method)}; it has {known}")
 
     def _run_alone(self, name: str, cause: bytes, action: Callable[[], None]) -> tuple[Failure | None, str]:
         """Run a command that no client sent."""
