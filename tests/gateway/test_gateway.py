@@ -229,6 +229,25 @@ def test_bad_requests_are_told_what_is_wrong(api):
         assert api.curl("PUT", "/v1/keys/k", *options, data=b" " * (MAX_BODY_BYTES + 1))[0] == 413
 
 
+def test_a_request_that_could_mean_another_key_is_refused(api):
+    value = b'{"value": "1"}'
+    assert api.curl("PUT", "/v1/keys/caf%C3%A9", data=value)[0] == 200
+    for method, target, complaint in [
+        ("PUT", "/v1/keys/caf%E9", "UTF-8"),
+        ("GET", "/v1/keys?prefix=caf%E9", "UTF-8"),
+        ("PUT", "/v1/keys/caf?key=bar", "twice"),
+        ("GET", "/v1/keys?prefix=a&prefix=b", "twice"),
+    ]:
+        status, problem = api.curl(method, target, data=value)
+        assert status == 400 and complaint in problem["message"]
+    assert [item["key"] for item in api("GET /v1/keys", query="prefix=caf")["items"]] == ["café"]
+
+
+def test_a_body_may_begin_with_a_byte_order_mark(api):
+    assert api.curl("PUT", "/v1/keys/marked", data='{"value": "1"}\r\n'.encode("utf-8-sig"))[0] == 200
+    assert api("GET /v1/keys/{key}", key="marked")["value"] == "1"
+
+
 @pytest.mark.parametrize("host", ["0.0.0.0", "[::]", "localhost.invalid"])
 def test_it_refuses_to_listen_beyond_loopback(monkeypatch, host):
     monkeypatch.setattr(socket, "create_server", lambda *_, **__: pytest.fail("it went on to listen"))

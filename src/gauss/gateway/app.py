@@ -1,9 +1,11 @@
 """Turns the endpoints into an ASGI application."""
 
 import asyncio
+from codecs import BOM_UTF8
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any
+from urllib.parse import unquote_to_bytes
 
 import msgspec
 from starlette.applications import Starlette
@@ -77,10 +79,10 @@ def _handler(backend: Backend, endpoint: Endpoint) -> Callable[[Request], Awaita
 
     async def handle(request: Request) -> Response:
         try:
-            given = {**request.query_params, **request.path_params}
+            given = _parameters(request)
             arguments = msgspec.structs.asdict(msgspec.convert(given, endpoint.parameters, strict=False))
             if decode_body:
-                arguments["body"] = decode_body(await _read(request) or b"{}")
+                arguments["body"] = decode_body((await _read(request)).removeprefix(BOM_UTF8) or b"{}")
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise Invalid(f"the request does not fit /openapi.json: {error}") from None
         if endpoint.once:
@@ -89,6 +91,21 @@ def _handler(backend: Backend, endpoint: Endpoint) -> Callable[[Request], Awaita
         return _Stream(result) if isinstance(result, Lines) else respond(result)
 
     return handle
+
+
+def _parameters(request: Request) -> dict[str, Any]:
+    # The server replaces bytes that are not UTF-8, which would make different keys one.
+    for part in (request.scope.get("raw_path") or b"", request.scope["query_string"]):
+        try:
+            unquote_to_bytes(part).decode()
+        except UnicodeError:
+            raise Invalid("the path and the query string must be percent-encoded UTF-8") from None
+    given = dict(request.path_params)
+    for name, value in request.query_params.multi_items():
+        if name in given:
+            raise Invalid(f"the parameter {name!r:.80} is given twice")
+        given[name] = value
+    return given
 
 
 async def _read(request: Request) -> bytearray:
