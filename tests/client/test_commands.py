@@ -17,6 +17,18 @@ def test_put_get_incr_list_and_delete(store, key):
     assert "there is no key" in store.gauss("get", key + "a", status=1).stderr
 
 
+def test_a_mistyped_option_is_not_taken_for_a_counter(store, db):
+    assert "No such option" in store.gauss("incr", "--jsn", status=2).stderr
+    assert db.get("--jsn") is None
+
+
+def test_a_key_that_may_call_only_get_can_use_the_command_of_that_name(store, db, key, tmp_path):
+    store.gauss("keygen", tmp_path / "getter.key")
+    store.gauss("grant", tmp_path / "getter.card.toml", "--method", "get")
+    db.put(key, b"")
+    assert store.gauss("get", key, "--key", tmp_path / "getter.key").stdout == "\n"
+
+
 def test_binary_values_pass_through_files_and_pipes_unchanged(store, db, key, tmp_path):
     value, where = bytes(range(256)) + b"\r\n", ("--cluster", store.folder, "--timeout", str(PATIENCE))
     (tmp_path / "value").write_bytes(value)

@@ -40,6 +40,7 @@ def test_a_party_adopts_only_the_agreed_genesis_with_its_own_card_and_code(party
     other = found(party, "forged")
     assert "not the one given" in party("adopt", "forged", "a", "--id", agreed, status=1).stderr
     assert "do not adopt it" in party("adopt", "forged", "a", "--id", other, status=1).stderr
+    assert "all 64 digits" in party("adopt", "honest", "a", "--id", agreed[:12], status=2).stderr
     assert "--id is needed" in party("adopt", "honest", "a", status=2).stderr
     assert "gauss install" in party("adopt", "honest", "a", "--id", agreed, status=1).stderr
     assert not (party.folder / "a" / "cluster.toml").exists()

@@ -105,7 +105,9 @@ def adopt(file: Path, path: Path | None, agreed: str | None, backup: Path | None
     cluster, config = genesis.digest().hex(), genesis.config
     check_configuration(find_engine(config.engine), config, ED25519)
     genesis.access.check(ED25519)
-    if agreed is not None and agreed.strip().lower() != cluster:
+    if agreed is not None and (agreed := agreed.strip().lower()) != cluster:
+        if cluster.startswith(agreed):
+            raise click.UsageError(f"--id takes all {len(cluster)} digits, since a short id can be forged")
         raise Invalid(f"{file} has the id {cluster}, which is not the one given; find out who has another file")
     if path is None:
         _show(genesis, as_json)

@@ -25,9 +25,9 @@ def print_json(value: object) -> None:
     click.echo(json.dumps(value))
 
 
-def print_value(value: bytes) -> None:
-    """A stored value and a newline: exact into a pipe or a file, escaped on a terminal."""
+def print_value(value: bytes, newline: bool) -> None:
+    """A stored value: exact into a pipe or a file, and escaped on a terminal, where it always ends its line."""
     if sys.stdout.isatty():
         click.echo(printable(value.decode(errors="backslashreplace"), keep="\n\t"))
     else:
-        click.echo(value)
+        click.echo(value, nl=newline)

@@ -1,6 +1,7 @@
 """The key-value store's commands."""
 
 import os
+import re
 import sys
 from typing import Any, BinaryIO
 
@@ -62,14 +63,13 @@ def put(target: Target, key: str, value: str | None, file: BinaryIO | None, **op
 def get(target: Target, key: str, raw: bool) -> None:
     """Print the value of KEY. Exits with 1 if there is none."""
     with client_for(target) as db:
-        item = db.item(key)
-    if target.json:
-        print_json(msgspec.to_builtins(Entry.of(key, item)))
-    elif item and raw and not sys.stdout.isatty():
-        click.echo(item.value, nl=False)
-    elif item:
-        print_value(item.value)
-    if item is None:
+        if target.json:
+            entry = Entry.of(key, db.item(key))
+            print_json(msgspec.to_builtins(entry))
+            value = entry.base64
+        elif (value := db.get(key)) is not None:
+            print_value(value, newline=not raw)
+    if value is None:
         raise Rejected(f"there is no key {key!r:.200}")
 
 
@@ -110,8 +110,16 @@ def list_keys(target: Target, prefix: str, keys_only: bool) -> None:
         print_json(msgspec.to_builtins({"keys" if keys_only else "items": found}))
 
 
-# Unknown options are let through so that N may be negative.
-@click.command(context_settings={"ignore_unknown_options": True})
+class _WithNegatives(click.Command):
+    """Click takes -2 for an option. Letting every unknown one through would make a mistyped option the key."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        self.make_parser(ctx).parse_args(["0" if re.fullmatch(r"-\d[\d_]*", each) else each for each in args])
+        ctx.ignore_unknown_options = True
+        return super().parse_args(ctx, args)
+
+
+@click.command(cls=_WithNegatives)
 @click.argument("key")
 @click.argument("n", type=click.IntRange(-(2**63), 2**63 - 1), default=1)
 @fence_option
