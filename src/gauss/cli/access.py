@@ -9,7 +9,7 @@ from gauss.admin import Admin, wording
 from gauss.admin.console import Proposal
 from gauss.admin.view import View
 from gauss.base.errors import Invalid
-from gauss.cli.options import PATH, Target, address, cluster_options
+from gauss.cli.options import PATH, Target, address, cluster_options, whole_number
 from gauss.cli.ordering import Manner, admin_for, order_options, settle
 from gauss.cli.output import print_json, say
 from gauss.folders.keys import Card, read_card
@@ -114,14 +114,14 @@ def revoke(target: Target, manner: Manner, names: tuple[str, ...]) -> None:
 @click.command()
 @click.option("--add", type=PATH, multiple=True, metavar="CARD", help="A card from `gauss keygen --role operator`.")
 @click.option("--remove", multiple=True, metavar="NAME", help="With --add of the same name, this rotates a key.")
-@click.option("--approvals", type=click.IntRange(1, 2**62), metavar="K", help="How many must sign from now on.")
+@click.option("--approvals", type=whole_number, metavar="K", help="How many must sign from now on.")
 @order_options
 @cluster_options
 def operators(
     target: Target, manner: Manner, add: tuple[Path, ...], remove: tuple[str, ...], approvals: int | None
 ) -> None:
     """Change the operators' keys, or how many of them must sign an order."""
-    if not (add or remove or approvals):
+    if not (add or remove or approvals is not None):
         raise click.UsageError("say what to change, with --add, --remove or --approvals; `gauss access` lists them")
     added = tuple(Operator(card.name, card.public) for card in map(_person, add))
     _amend(target, manner, lambda *_: Amend(add_operators=added, remove_operators=remove, approvals=approvals))

@@ -15,7 +15,7 @@ from gauss.base.errors import Invalid, Unverified
 from gauss.cli.hash_seed import fix_hash_seed
 from gauss.cli.histories import expected_genesis, home_option, reading
 from gauss.cli.layout import announce_cluster, layout_options, quota_or
-from gauss.cli.options import COUNT, PATH, Target, cluster_options, json_option
+from gauss.cli.options import PATH, Target, cluster_options, json_option, whole_number
 from gauss.cli.output import print_json, say
 from gauss.folders.cluster import CLUSTER_FILE
 from gauss.folders.code import find_source
@@ -48,7 +48,7 @@ def backup(file: Path, home: Path | None, target: Target) -> None:
 @layout_options
 @click.option("--cluster", type=PATH, metavar="DIR", help="Refuse the backup unless it is of this cluster.")
 @click.option("--app", metavar="MODULE:CLASS", help="Mended code, which takes the state as it is.")
-@click.option("--height", type=COUNT, help="Stop at this height. Default: the backup's last.")
+@click.option("--height", type=whole_number, metavar="H", help="Stop at this height. Default: the backup's last.")
 @json_option
 def restore(
     file: Path, folder: Path, layout: Layout, cluster: Path | None, app: str | None, height: int | None, as_json: bool

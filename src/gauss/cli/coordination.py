@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from gauss.base.errors import Rejected
-from gauss.cli.options import COUNT, Target, cluster_options, seconds, stacked
+from gauss.cli.options import Target, cluster_options, seconds, stacked, whole_number
 from gauss.cli.using import answer, client_for, readable
 from gauss.client.blocking import Lock
 from gauss.client.core.keeping import RENEWALS
@@ -43,7 +43,7 @@ def grant(target: Target, ttl: float) -> None:
 
 
 @lease.command()
-@click.argument("id", type=COUNT)
+@click.argument("id", type=whole_number)
 @cluster_options
 def renew(target: Target, id: int) -> None:
     """Start a lease's time to live again."""
@@ -52,7 +52,7 @@ def renew(target: Target, id: int) -> None:
 
 
 @lease.command()
-@click.argument("id", type=COUNT)
+@click.argument("id", type=whole_number)
 @cluster_options
 def keep(target: Target, id: int) -> None:
     """Renew a lease until stopped."""
@@ -64,7 +64,7 @@ def keep(target: Target, id: int) -> None:
 
 
 @lease.command()
-@click.argument("id", type=COUNT)
+@click.argument("id", type=whole_number)
 @cluster_options
 def revoke(target: Target, id: int) -> None:
     """End a lease now."""
@@ -74,7 +74,7 @@ def revoke(target: Target, id: int) -> None:
 
 
 @lease.command()
-@click.argument("id", type=COUNT)
+@click.argument("id", type=whole_number)
 @cluster_options
 def show(target: Target, id: int) -> None:
     """Describe a lease. Exits with 1 if it has ended."""

@@ -12,7 +12,7 @@ from gauss.base.crypto import ED25519
 from gauss.base.errors import Invalid, MissingCode
 from gauss.cli.hash_seed import fix_hash_seed
 from gauss.cli.layout import app_option, describe_rules, quota_or, rule_options
-from gauss.cli.options import COUNT, PATH, json_option
+from gauss.cli.options import PATH, json_option, whole_number
 from gauss.cli.output import print_json, say, warn
 from gauss.engine import Engine, check_configuration, find_engine
 from gauss.folders import code
@@ -32,7 +32,9 @@ from gauss.model.genesis import Genesis
 @rule_options
 @app_option
 @click.option("--backup", type=PATH, metavar="FILE", help="Start from this backup's state, under its code or --app.")
-@click.option("--height", type=COUNT, help="With --backup: its state at this height, not at its end.")
+@click.option(
+    "--height", type=whole_number, metavar="H", help="With --backup: its state at this height, not at its end."
+)
 @json_option
 def found(
     folder: Path,

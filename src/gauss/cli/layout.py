@@ -9,7 +9,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from gauss.cli.options import COUNT, Command, stacked, tuning_options
+from gauss.cli.options import Command, stacked, tuning_options, whole_number
 from gauss.cli.output import print_json, say
 from gauss.model.configuration import Configuration
 from gauss.model.genesis import Genesis
@@ -19,15 +19,19 @@ app_option = click.option("--app", metavar="MODULE:CLASS", help="The application
 rule_options = stacked(
     click.option("--engine", default=Layout.engine, show_default=True, help="simplex, dag, raft or a plug-in."),
     tuning_options,
-    click.option("--quota", type=COUNT, default=Layout.quota, metavar="BYTES", help="The limit on the state's size."),
+    click.option(
+        "--quota", type=whole_number, default=Layout.quota, metavar="BYTES", help="The limit on the state's size."
+    ),
 )
 
 
 def layout_options(command: Command) -> Command:
     """Add the options that lay out a cluster on this machine, and pass them as `layout: Layout`."""
 
-    @click.option("--validators", type=click.IntRange(1), default=Layout.validators, show_default=True)
-    @click.option("--spares", type=click.IntRange(0), default=0, help="More nodes, which wait to be added.")
+    @click.option("--validators", type=click.IntRange(1), default=Layout.validators, metavar="N", show_default=True)
+    @click.option(
+        "--spares", type=click.IntRange(0), default=0, metavar="N", help="More nodes, which wait to be added."
+    )
     @click.option("--base-port", type=int, default=Layout.base_port, show_default=True, help="The first of 200 ports.")
     @click.option("--host", default=Layout.host, show_default=True, help="The name or address of this machine.")
     @rule_options

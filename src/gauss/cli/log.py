@@ -9,14 +9,14 @@ import msgspec
 
 from gauss.admin.archive.log import LoggedCall, Row, rows
 from gauss.cli.histories import home_option, reading
-from gauss.cli.options import COUNT, PATH, Target, cluster_options
+from gauss.cli.options import PATH, Target, cluster_options, whole_number
 from gauss.cli.output import say, warn
 
 
 @click.command()
 @click.option("--inner", is_flag=True, help="Also what was ordered and not executed, marked with the reason.")
-@click.option("--from", "first", type=COUNT, metavar="HEIGHT", help="Default: the oldest that is kept.")
-@click.option("--to", "last", type=COUNT, metavar="HEIGHT", help="Default: the newest.")
+@click.option("--from", "first", type=whole_number, metavar="HEIGHT", help="Default: the oldest that is kept.")
+@click.option("--to", "last", type=whole_number, metavar="HEIGHT", help="Default: the newest.")
 @click.option("--tail", type=click.IntRange(1), metavar="N", help="Only the last N heights.")
 @home_option
 @click.option("--backup", "file", type=PATH, metavar="FILE", help="Read a backup, not the cluster.")

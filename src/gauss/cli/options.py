@@ -17,7 +17,6 @@ Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
 
 PATH = click.Path(path_type=Path)
-COUNT = click.IntRange(0, 2**62)
 
 
 def address(text: str) -> str:
@@ -37,6 +36,16 @@ def seconds(text: str) -> float:
     except ValueError:
         pass
     raise click.BadParameter(f"{text!r} is not a positive number of seconds")
+
+
+def whole_number(text: str) -> int:
+    """A parameter type for a count. `click.IntRange` would print its bound of 19 digits in every help."""
+    try:
+        if 0 <= (value := int(text)) <= 2**62:
+            return value
+    except ValueError:
+        pass
+    raise click.BadParameter(f"{text!r:.80} is not a whole number from 0 to 2**62")
 
 
 def assignment(text: str) -> tuple[str, int]:
@@ -65,8 +74,8 @@ def _assignments(flag: str, name: str, metavar: str, help: str) -> Decorator:
 
 
 tuning_options = stacked(
-    click.option("--faults", type=COUNT, metavar="F", help="Default: the most that the validators can bear."),
-    click.option("--quorum", type=COUNT, metavar="Q", help="Default: the engine's rule."),
+    click.option("--faults", type=whole_number, metavar="F", help="Default: the most that the validators can bear."),
+    click.option("--quorum", type=whole_number, metavar="Q", help="Default: the engine's rule."),
     _assignments("--weight", "weights", "NAME=W", "A validator's weight, which is 1 until it is given another."),
     _assignments("--set", "settings", "NAME=VALUE", "An engine setting."),
 )

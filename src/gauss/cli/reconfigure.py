@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from gauss.admin.changes import Via
-from gauss.cli.options import COUNT, Target, cluster_options, tuning_options
+from gauss.cli.options import Target, cluster_options, tuning_options, whole_number
 from gauss.cli.ordering import Manner, admin_for, order_options, settle
 
 
@@ -15,7 +15,7 @@ from gauss.cli.ordering import Manner, admin_for, order_options, settle
 @click.option("--engine", metavar="NAME", help="simplex, dag, raft or a plug-in.")
 @tuning_options
 @click.option("--app", metavar="MODULE:CLASS", help="Upgrade to the present source of this application.")
-@click.option("--quota", type=COUNT, metavar="BYTES", help="The limit on the state's size.")
+@click.option("--quota", type=whole_number, metavar="BYTES", help="The limit on the state's size.")
 @click.option(
     "--via",
     type=click.Choice(["auto", "handover", "seamless"]),

@@ -10,7 +10,7 @@ import msgspec
 
 from gauss.base import limits
 from gauss.base.errors import Invalid, Rejected
-from gauss.cli.options import COUNT, Target, cluster_options
+from gauss.cli.options import Target, cluster_options, whole_number
 from gauss.cli.output import print_json, print_value, printable, say
 from gauss.cli.using import (
     answer,
@@ -27,7 +27,9 @@ from gauss.client.values import Change
 from gauss.kv.types import Fence
 
 _file_option = click.option("--file", type=click.File("rb"), help="Take the value from this file.")
-_lease_option = click.option("--lease", type=COUNT, default=0, metavar="ID", help="Delete the key when this ends.")
+_lease_option = click.option(
+    "--lease", type=whole_number, default=0, metavar="ID", help="Delete the key when this ends."
+)
 
 
 def _value(text: str | None, file: BinaryIO | None) -> bytes:

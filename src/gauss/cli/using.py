@@ -9,7 +9,7 @@ import click
 import msgspec
 
 from gauss.base.errors import Invalid
-from gauss.cli.options import COUNT, Target, assignment, stacked
+from gauss.cli.options import Target, assignment, stacked, whole_number
 from gauss.cli.output import print_json, say, warn
 from gauss.client.blocking import Client, Watcher
 from gauss.client.connect import connect
@@ -72,7 +72,7 @@ idempotency_option = click.option(
     "--idempotency-key", metavar="TEXT", help="Run once, however often this is repeated within an hour."
 )
 following_options = stacked(
-    click.option("--from", "revision", type=COUNT, metavar="REVISION", help="Start at this one. Default: now."),
-    click.option("--index", type=COUNT, default=0, metavar="N", help="Skip this many of that revision's."),
-    click.option("--count", type=COUNT, metavar="N", help="Stop after this many."),
+    click.option("--from", "revision", type=whole_number, metavar="REVISION", help="Start at this one. Default: now."),
+    click.option("--index", type=whole_number, default=0, metavar="N", help="Skip this many of that revision's."),
+    click.option("--count", type=whole_number, metavar="N", help="Stop after this many."),
 )
