@@ -12,7 +12,17 @@ from gauss.bench.load import Load, measure
 from gauss.bench.rig import memory, rig
 
 # The others act only on a change of configuration.
-_SHARED = ("Silence", "Stammer", "Withholding", "Censorship", "Garbling", "Replay", "FalseHistory", "FalseReplies")
+_SHARED = (
+    "Silence",
+    "Stammer",
+    "Dawdling",
+    "Withholding",
+    "Censorship",
+    "Garbling",
+    "Replay",
+    "FalseHistory",
+    "FalseReplies",
+)
 BEHAVIOURS = {"simplex": (*_SHARED, "SimplexEquivocation"), "dag": (*_SHARED, "DagForgery")}
 LOADS = (Load("bulk", clients=2, in_flight=8), Load("put", clients=8, in_flight=32))
 _LAUNCHER = Path(__file__).with_name("traitor_node.py").absolute()

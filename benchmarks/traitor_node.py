@@ -3,6 +3,7 @@
 python traitor_node.py BEHAVIOUR PYTHON -P -m gauss node ...
 """
 
+import asyncio
 import sys
 from dataclasses import replace
 from random import Random
@@ -20,7 +21,9 @@ class TraitorNode(Node):
 
     def __init__(self, genesis, world):
         # The victims are fixed, so that runs can be compared: two of the other three validators, and no client.
-        self._traitor = traitor = Traitor(Notary(world.crypto, genesis.digest()), world.signer, Random(0))
+        self._traitor = traitor = Traitor(
+            Notary(world.crypto, genesis.digest()), world.signer, Random(0), asyncio.get_running_loop().call_later
+        )
         others = [key for key in genesis.config.weights if key != traitor.key]
         by_chance = traitor.is_victim
         traitor.is_victim = lambda key: key in others[:2] if len(key) == 32 else by_chance(key)

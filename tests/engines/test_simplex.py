@@ -185,11 +185,51 @@ def test_a_leader_that_talks_but_never_proposes_is_benched():
     cluster = Cluster(Simplex)
     idler = cluster.nodes[1]
     idler.has_work, idler.engine._empty_block_delay = (lambda: False), (lambda: 1e6)
-    for _ in range(200):
-        cluster.submit()
-        assert cluster.run(5, lambda: not cluster.nodes[0].pending)
+    commit_one_by_one(cluster, 200)
     assert cluster.counts["simplex.leader_benched"]
     assert cluster.now < 3, "50 of its views at a timeout each would take 10 s"
+
+
+def commit_one_by_one(cluster, count):
+    for _ in range(count):
+        cluster.submit()
+        assert cluster.run(5, lambda: not cluster.nodes[0].pending)
+
+
+def test_a_leader_that_always_proposes_just_in_time_is_benched():
+    class OneLateLeader(Cluster):
+        def delay(self, packet):
+            return 0.15 if packet.source.number == 1 else super().delay(packet)
+
+    cluster = OneLateLeader(Simplex)
+    commit_one_by_one(cluster, 200)
+    assert not cluster.counts["simplex.timeout"]
+    assert cluster.now < 3.5, "waiting for 50 of its proposals would take 7.5 s"
+
+
+@pytest.mark.parametrize("latency", [(0.0001, 0.0003), (0.02, 0.1)])
+def test_no_leader_is_benched_for_being_as_slow_as_the_network(latency):
+    cluster = Cluster(Simplex, latency=latency)
+    commit_one_by_one(cluster, 200)
+    assert not cluster.counts["simplex.leader_benched"]
+
+
+def test_a_member_that_a_leader_passes_over_asks_without_waiting_for_the_timeout():
+    class Forgetful(Cluster):
+        missed = 0
+
+        def delay(self, packet):
+            if Proposal in kinds([packet]) and packet.target.number != 1 and self.missed < 2:
+                self.missed += 1
+                return None
+            return super().delay(packet)
+
+    cluster = Forgetful(Simplex)
+    cluster.run(1)
+    began = cluster.now
+    commit_one_by_one(cluster, 1)
+    assert cluster.missed == 2
+    assert cluster.now - began < 0.05
 
 
 def test_nothing_commits_while_every_proposal_is_late():

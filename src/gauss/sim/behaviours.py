@@ -38,6 +38,13 @@ class Stammer(Behaviour):
         return (message,) * self.random.choice((0, 0, 1, 1, 1, 2))
 
 
+class Dawdling(Behaviour):
+    """Takes its part in consensus as late as the default timeouts allow."""
+
+    def delay(self, message: wire.Message) -> float:
+        return 0.15 if isinstance(message, wire.EngineMessage) else 0
+
+
 class Withholding(Behaviour):
     """Proposes and vouches for entries, and hands them to nobody."""
 
@@ -269,6 +276,7 @@ def _forge_link(traitor: Traitor) -> Link:
 BEHAVIOURS: tuple[type[Behaviour], ...] = (
     Silence,
     Stammer,
+    Dawdling,
     Withholding,
     Censorship,
     Garbling,

@@ -126,7 +126,7 @@ class Machine(Process):
         self.clock.tell(self.name, f"turns Byzantine: {', '.join(behaviour.__name__ for behaviour in behaviours)}")
         self.faulty = True
         if self.traitor is None:
-            self.traitor = Traitor(self.cluster.notary, self.signer, self.random)
+            self.traitor = Traitor(self.cluster.notary, self.signer, self.random, self.clock.after)
             self._interpose()
         self.traitor.behaviours += [behaviour(self.traitor) for behaviour in behaviours]
         return self.traitor

@@ -1,6 +1,7 @@
 """Makes a real node Byzantine by standing between it and its network, simulated or real."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from random import Random
 from typing import NamedTuple
 
@@ -27,6 +28,10 @@ class Behaviour:
         """What to send in place of this."""
         return (message,)
 
+    def delay(self, message: wire.Message) -> float:
+        """For how many seconds to keep this back."""
+        return 0
+
     def hears(self, peer: Peer, message: wire.Message) -> bool:
         """Whether the node is to get this."""
         return True
@@ -38,7 +43,11 @@ class Traitor:
     node: Node
     _network: Network
 
-    def __init__(self, notary: Notary, signer: Signer, random: Random) -> None:
+    def __init__(
+        self, notary: Notary, signer: Signer, random: Random, after: Callable[[float, Callable[[], None]], object]
+    ) -> None:
+        """`after(seconds, action)` sets a timer."""
+        self._after = after
         self.notary, self.signer, self.key, self.random = notary, signer, signer.key, random
         self.behaviours: list[Behaviour] = []
         self._peers: dict[int, Peer] = {}
@@ -72,7 +81,12 @@ class Traitor:
             decoded = [wire.decode_message(data) for data in messages]
             for behaviour in self.behaviours:
                 decoded = [forged for message in decoded for forged in behaviour.outgoing(peer, message)]
-            messages = [encode(message) for message in decoded]
+            messages = []
+            for message in decoded:
+                if delay := sum(behaviour.delay(message) for behaviour in self.behaviours):
+                    self._after(delay, partial(self._network.send, connection, [encode(message)]))
+                else:
+                    messages.append(encode(message))
         if messages:
             self._network.send(connection, messages)
 

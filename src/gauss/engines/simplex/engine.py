@@ -177,6 +177,8 @@ class Simplex(Engine):
             if view.proposal is None:
                 view.proposal, view.proposed_at = (ref, block), self._host.now()
                 self._chain.blocks[ref] = block
+                waited = view.proposed_at - self._waiting[1] if self._waiting and self._waiting[0] == ref.view else 0
+                self._leaders.proposed(sender, waited, self._timeouts)
 
     def _on_notarization(self, notarization: Notarization) -> None:
         number = notarization.block.view

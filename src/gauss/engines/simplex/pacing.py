@@ -7,6 +7,8 @@ from gauss.engine import Configuration, Host
 MOMENT = 0.005
 LONGEST_RETRY = 2.0
 LONGEST_BENCH = 60.0
+_TURNS = 16
+"""A leader's lateness is a mean over about this many of its turns."""
 
 
 class Timeouts:
@@ -26,6 +28,11 @@ class Timeouts:
     def expired(self) -> None:
         self.view = min(2 * self.view, self._most)
 
+    @property
+    def patience(self) -> float:
+        """The longest that a leader may keep the others waiting, on average."""
+        return max(2 * MOMENT, 3 * self._typical)
+
     def retry(self, tries: int, behind: bool) -> float:
         """How long a member that makes no progress waits before it asks its peers again."""
         first = max(MOMENT, self._typical) if behind else self.view / 2
@@ -41,6 +48,7 @@ class Leaders:
         self._silent: set[bytes] = set()
         self._strikes: dict[bytes, tuple[int, float]] = {}
         self._benched: dict[bytes, float] = {}
+        self._lateness = dict.fromkeys(self._keys, 0.0)
 
     def of(self, view: int) -> bytes:
         return self._keys[(view - 1) % len(self._keys)]
@@ -60,17 +68,27 @@ class Leaders:
         return leader in self._silent or self._host.now() < self._benched.get(leader, 0.0)
 
     def failed(self, view: int, final: int, timeout: float) -> None:
-        """Note a nullified view. A leader that keeps talking and keeps failing sits out, for longer each time."""
-        leader, now = self.of(view), self._host.now()
-        if leader == self._host.key:
-            return
-        if not self.is_absent(view, final):
-            strikes, last = self._strikes.get(leader, (0, now))
-            strikes = 1 if now - last > 2 * LONGEST_BENCH else min(strikes + 1, 8)
-            self._strikes[leader] = strikes, now
-            if strikes > 1:
-                self._bench(leader, now + min(timeout * (1 << 2 * strikes) / 2, LONGEST_BENCH))
-        self._silent.add(leader)
+        """Note a nullified view."""
+        if (leader := self.of(view)) != self._host.key:
+            if not self.is_absent(view, final):
+                self._strike(leader, timeout)
+            self._silent.add(leader)
+
+    def proposed(self, leader: bytes, waited: float, timeouts: Timeouts) -> None:
+        """Note how long this member had work before the proposal came. Being just in time, each time, is failing."""
+        self._lateness[leader] += (waited - self._lateness[leader]) / _TURNS
+        if self._lateness[leader] > timeouts.patience:
+            self._lateness[leader] = timeouts.patience / 2
+            self._strike(leader, timeouts.view)
+
+    def _strike(self, leader: bytes, timeout: float) -> None:
+        """A leader that keeps talking and keeps failing sits out, for longer each time."""
+        now = self._host.now()
+        strikes, last = self._strikes.get(leader, (0, now))
+        strikes = 1 if now - last > 2 * LONGEST_BENCH else min(strikes + 1, 8)
+        self._strikes[leader] = strikes, now
+        if strikes > 1:
+            self._bench(leader, now + min(timeout * (1 << 2 * strikes) / 2, LONGEST_BENCH))
 
     def _bench(self, leader: bytes, until: float) -> None:
         self._host.count("simplex.leader_benched")
