@@ -63,6 +63,7 @@ def test_files_read_the_same_however_an_editor_saves_them(home, genesis, form):
         (b'lisen = "a:1"', "unknown key 'lisen'; the nearest valid one is 'listen'"),
         (b'listen = "a:1"\nLOG-FORMAT = "json"', "unknown key 'LOG-FORMAT'; the nearest valid one is 'log_format'"),
         (b'listen = "a:1"\nkeep = -1', "keep"),
+        (b'listen = "a:1"\nkeep = "0"', "keep cannot be '0'; write a number without quotes"),
         (b'listen = "a:1"\nkeep = "most"', "keep cannot be 'most'; the words that it takes are 'all'"),
         (b'listen = "a:1"\nlog_format = "JSON"', "'text', 'json'"),
         (b'listen = "a:1"\ncommand_seconds = nan', "command_seconds"),

@@ -46,16 +46,7 @@ def agreed(survey: Survey, claim: Callable[[Report], T | None]) -> T | None:
 
 def cluster_time(survey: Survey) -> int | None:
     """The median of the validators' clocks, by weight."""
-    config = survey.config
-    clocks = sorted(
-        (report.time, config.weights[key]) for key, report in survey.reports.items() if key in config.weights
-    )
-    remaining = sum(weight for _, weight in clocks)
-    for time, weight in clocks:
-        remaining -= 2 * weight
-        if remaining <= 0:
-            return time
-    return None
+    return survey.config.median({key: report.time for key, report in survey.reports.items()})
 
 
 def view_of(survey: Survey) -> View | None:

@@ -61,7 +61,7 @@ def _checkpoint(cluster: Rig, writer: Writer, load: Load) -> tuple[float, float]
         until(lambda: not cluster.fact("checkpointing"), "a checkpoint")
 
     idle()
-    margin = max(2**22, load.keys * 64)
+    margin = max(2**22, load.keys * 16)
     while (left := cluster.fact("checkpoint_in") - margin) > 2**20:
         fill(cluster.folder, replace(load, keys=min(load.keys, 50_000)), int(left / 1024))
         idle()

@@ -63,7 +63,9 @@ def _misspellings(value: object, kind: Any, name: str = "") -> Iterator[str]:
                 yield f"unknown key {key[:80]!r}; the nearest valid one is {nearest!r}"
     elif get_origin(kind) is Literal:
         if isinstance(value, str) and value not in get_args(kind):
-            yield f"{name} cannot be {value[:80]!r}; the words that it takes are {', '.join(map(repr, get_args(kind)))}"
+            hint = "write a number without quotes; " if value.strip().isdecimal() else ""
+            words = ", ".join(map(repr, get_args(kind)))
+            yield f"{name} cannot be {value[:80]!r}; {hint}the words that it takes are {words}"
     else:
         for argument in get_args(kind):
             for item in value if isinstance(value, list) else [value]:

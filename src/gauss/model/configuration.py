@@ -1,9 +1,9 @@
 """A configuration, and all quorum arithmetic. n, f and q are weights."""
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from functools import cached_property
-from typing import Literal
+from typing import Literal, TypeVar
 
 import msgspec
 
@@ -13,6 +13,7 @@ from gauss.base.crypto import Crypto, digest
 from gauss.base.errors import Invalid
 
 FaultModel = Literal["byzantine", "crash"]
+N = TypeVar("N", int, float)
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]{2,45})\]|([A-Za-z0-9_.-]{1,253})):([0-9]{1,5})")
@@ -83,6 +84,14 @@ class Configuration(msgspec.Struct, frozen=True, array_like=True, forbid_unknown
     def overrules(self, keys: Container[bytes]) -> bool:
         """Whether these members' result stands against a different one: f+1, or a quorum if members only crash."""
         return self.vouches(keys) if self.tolerates == "byzantine" else self.is_quorum(keys)
+
+    def median(self, readings: Mapping[bytes, N]) -> N | None:
+        """Of the members' readings, by weight. Among a quorum's, it lies between two true ones."""
+        remaining = self.weight(readings)
+        for key in sorted(readings, key=readings.__getitem__):
+            if (weight := self.weights.get(key)) and (remaining := remaining - 2 * weight) <= 0:
+                return readings[key]
+        return None
 
     def name(self, key: bytes) -> str:
         return next((member.name for member in self.members if member.key == key), key.hex()[:8])

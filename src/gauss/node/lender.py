@@ -9,7 +9,7 @@ from gauss.base import limits
 from gauss.node.checkpointer import Checkpointer
 from gauss.node.context import Context
 
-_PACE = 0.003
+_PACE = 0.005
 """Between the parts that all validators together send to one reader, while clients are being served."""
 _MAX_ASKED = 64
 _READ_AHEAD = 2

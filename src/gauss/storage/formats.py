@@ -14,7 +14,6 @@ PREAMBLE_BYTES = _PREAMBLE.size
 
 # Length, and a checksum of the length and the payload.
 _BLOCK = struct.Struct("<II")
-BLOCK_HEAD_BYTES = _BLOCK.size
 
 
 def preamble(magic: bytes, version: int = VERSION) -> bytes:

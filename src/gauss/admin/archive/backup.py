@@ -97,7 +97,8 @@ def _new_file(path: Path) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.link(draft, path)  # Unlike a rename, this never replaces.
+        check_unused(path)  # A hard link would need no second look, but not every backup drive has them.
+        draft.rename(path)
     except OSError as error:
         raise Invalid(f"cannot write {path}: {error.strerror}") from None
     finally:

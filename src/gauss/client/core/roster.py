@@ -150,12 +150,7 @@ class Roster:
         clocks = {peer.key: peer.offset or 0.0 for peer in self.validators}
         if not (config.is_quorum(clocks) or (settle and self.enough)):
             return None
-        remaining = config.weight(clocks)
-        for key in sorted(clocks, key=clocks.__getitem__):
-            remaining -= 2 * config.weights[key]
-            if remaining <= 0:
-                break
-        return max(0, round((self._now() + clocks[key]) * 1000))
+        return max(0, round((self._now() + (config.median(clocks) or 0)) * 1000))
 
     def hopeless(self) -> GaussError | None:
         """The error to give at once, if waiting cannot help."""
