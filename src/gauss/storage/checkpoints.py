@@ -5,7 +5,6 @@ a small file beside it.
 """
 
 import struct
-from collections import deque
 from functools import lru_cache
 
 from gauss.base import limits
@@ -47,7 +46,6 @@ class CheckpointStore:
         self._drafts: dict[str, _Draft] = {}
         self._certificates: dict[int, Certificate | None] = {}
         self._certifying: dict[int, Publication] = {}
-        self._prefetched: deque[tuple[int, int]] = deque(maxlen=64)
         self._table = lru_cache(4)(self._read_table)
         names = disk.names()
         self._heights = set(file_numbers(_COMPLETE, names))
@@ -118,16 +116,13 @@ class CheckpointStore:
     def part(self, height: int, index: int) -> bytes:
         name, (offset, length, expected) = file_name(_COMPLETE, height), self._place(height, index)
         data = self._read_part(name, offset, length, expected)
-        if (height, index) in self._prefetched:
-            self._prefetched.remove((height, index))
-            self._disk.evict(name, offset, length)
+        self._disk.evict(name, offset, length)
         return data
 
     def prefetch(self, height: int, index: int) -> None:
         """Have a part in memory from soon until it is read."""
         offset, length, _ = self._place(height, index)
         self._disk.prefetch(file_name(_COMPLETE, height), offset, length)
-        self._prefetched.append((height, index))
 
     def certificate(self, height: int) -> Certificate | None:
         """None if there is none, or it is damaged."""

@@ -252,6 +252,8 @@ class Journal:
         seal = self._tail.add(Kind.SEAL, encode(self._tail.steps))
         self._sync()
         self._last_used = self._tail.end
+        # Only those who catch up read it again. Left in memory, the log would take twice as much as the state.
+        self._disk.evict(self._tail.name, 0, max(self._tail.allocated, self._tail.end))
         return label, seal
 
     def _open(self, label: Label, previous_seal: int, carried: int = 0) -> None:
