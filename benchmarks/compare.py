@@ -62,7 +62,8 @@ def loads(systems, works, repeats, seconds):
             for system in systems:
                 if system == "PySyncObj" and (load.clients > 1 or load.work not in ("put", "bulk")):
                     continue
-                rates, memory = run(system, load, seconds)
+                # Deep bulk writes go on until logs are being pruned and their files used again.
+                rates, memory = run(system, load, seconds * (3 if work == "deep bulk writes" else 1))
                 print(f"{turn + 1}/{repeats} {work}, {system}: {rates.rate:,.0f}/s", file=sys.stderr)
                 rate[work][system].append(rates.rate)
                 latency[work][system].append(rates.median * 1000)

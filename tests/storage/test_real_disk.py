@@ -84,3 +84,24 @@ def test_opening_a_missing_folder_does_not_make_it(tmp_path):
         CheckpointStore(disk)
         Journal(disk, OWNER)
     assert not (tmp_path / "data").exists()
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="there is no way to advise the page cache")
+def test_a_sealed_segment_is_put_out_of_the_page_cache_and_can_still_be_read(tmp_path, monkeypatch):
+    advised, advise = set(), os.posix_fadvise
+
+    def note(file, offset, length, advice):
+        if advice == os.POSIX_FADV_DONTNEED and offset == 0 and length >= os.fstat(file).st_size:
+            advised.add(os.fstat(file).st_ino)
+        advise(file, offset, length, advice)
+
+    monkeypatch.setattr(os, "posix_fadvise", note)
+    with RealDisk(tmp_path) as disk:
+        Journal.create(disk, OWNER)
+        (first,) = tmp_path.iterdir()
+        journal = Journal(disk, OWNER)
+        run(journal, range(1, 4), 5000)
+        assert not advised
+        journal.rebase(3, [], [])
+        assert first.stat().st_ino in advised
+        assert list(journal.bodies(2)) == [entry(2, 5000)[1]]

@@ -12,6 +12,8 @@ from gauss.sync.offers import Offers
 PATIENCE = 2.0
 _IN_FLIGHT_PER_PEER = 2
 """So few that a validator's clients never wait behind more than a moment's copying."""
+_MAX_EARLY = 32
+"""Parts that come this little ahead of their turn wait in memory. Others are read back from the disk."""
 
 
 class Transfer:
@@ -31,6 +33,7 @@ class Transfer:
         self._unasked: deque[int | None] = deque([None])
         self._asked: dict[int | None, tuple[bytes, float]] = {}
         self._absent: set[int] = set()
+        self._early: dict[int, bytes] = {}
         self._loaded = 0
         self._finished = False
         self._strikes: Counter[bytes] = Counter()
@@ -69,7 +72,7 @@ class Transfer:
         if self.manifest is None or self._receiver is None or self._finished or self._loaded in self._absent:
             return False
         if self._loaded < len(self.manifest.parts):
-            self._load(self._receiver.part(self._loaded))
+            self._load(self._early.pop(self._loaded, None) or self._receiver.part(self._loaded))
             self._loaded += 1
         else:
             self._receiver.finish()
@@ -92,9 +95,8 @@ class Transfer:
         if self._receiver is None or not self._receiver.add(index, data):
             return False
         self._absent.discard(index)
-        if index == self._loaded:
-            self._load(data)
-            self._loaded += 1
+        if index < self._loaded + _MAX_EARLY:
+            self._early[index] = data
         return True
 
     def _take_manifest(self, data: bytes) -> bool:
