@@ -251,7 +251,7 @@ def notarize_and_nullify_one_view():
     cluster.nodes[1].hold = lambda *_: False
     cluster.deliver()
     votes, cluster.wire = cluster.wire, []
-    cluster.run(0.31)
+    cluster.run(0.61)
     nullifies = [packet for packet in cluster.wire if Nullify in kinds([packet])]
     cluster.wire = [packet for packet in votes if packet.target.number != 1]
     cluster.deliver()

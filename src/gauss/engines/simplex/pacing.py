@@ -16,7 +16,8 @@ class Timeouts:
         self._least, self._most = least, max(least, most)
         self._samples: deque[float] = deque(maxlen=9)
         self._typical = 0.0
-        self.view = least
+        # Until a commit has been timed, the members may be on different continents.
+        self.view = min(2 * least, self._most)
 
     def committed(self, took: float | None) -> None:
         """Note a commit, and how long after its proposal it came. A median is beyond a few slow leaders' reach."""
