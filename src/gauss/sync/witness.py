@@ -1,6 +1,7 @@
 """What other validators say that their headers are: the ground for trusting a feed, and for finding divergence."""
 
 from collections.abc import Callable, Collection
+from operator import itemgetter
 
 from gauss import wire
 from gauss.model.chain import Chain
@@ -55,11 +56,10 @@ class Witness:
         # Those who sign a link and leave announce nothing more, so the link must speak for them.
         heads = [link.header.height for link in self._chain.after(config.number)[-1:]]
         for witnesses in (config, self._chain.newest):
-            ahead: list[bytes] = []
-            for peer in sorted(witnesses.weights, key=lambda peer: -self.heights.get(peer, -1)):
-                ahead.append(peer)
-                if peer in self.heights and witnesses.vouches(ahead):
-                    heads.append(self.heights[peer])
+            weight = 0
+            for peer, height in sorted(self.heights.items(), key=itemgetter(1), reverse=True):
+                if (weight := weight + witnesses.weights.get(peer, 0)) > witnesses.liars:
+                    heads.append(height)
                     break
         return max(heads, default=None)
 
