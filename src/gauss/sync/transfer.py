@@ -72,7 +72,7 @@ class Transfer:
         if self.manifest is None or self._receiver is None or self._finished or self._loaded in self._absent:
             return False
         if self._loaded < len(self.manifest.parts):
-            self._load(self._early.pop(self._loaded, None) or self._receiver.part(self._loaded))
+            self._load(self._early.pop(self._loaded, b"") or self._receiver.part(self._loaded))
             self._loaded += 1
         else:
             self._receiver.finish()
